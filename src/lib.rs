@@ -1,0 +1,21 @@
+//! Antiphon holds live voice conversations with open models, for many callers at once.
+//!
+//! The product is the `antiphon` binary, so this library exports only [`run`]. Imports point one way:
+//! `cli`, `server`, `session`, `engine`, `models`, `compute`. `config`, `protocol`, `media` and `speech` are
+//! leaves, and `client` and `bench` use only the wire. `docs/architecture.md` follows a turn through them.
+
+mod bench;
+mod cli;
+mod client;
+#[allow(unsafe_code)]
+mod compute;
+mod config;
+mod engine;
+mod media;
+mod models;
+mod protocol;
+mod server;
+mod session;
+mod speech;
+
+pub use cli::run;
