@@ -1,0 +1,130 @@
+//! The settings of the models and of the workers that run them. `configs/default.toml` explains each.
+
+use std::num::NonZeroUsize;
+
+use serde::Deserialize;
+
+const fn count(n: usize) -> NonZeroUsize {
+    NonZeroUsize::new(n).expect("a default count is not zero")
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Compute {
+    /// Zero takes every core.
+    pub threads: usize,
+    /// The threads are divided among this many devices, each of which runs one step at a time.
+    pub devices: NonZeroUsize,
+    pub weights: Precision,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    Int8,
+    F32,
+}
+
+impl Default for Compute {
+    fn default() -> Self {
+        Self { threads: 0, devices: count(1), weights: Precision::Int8 }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Hearing {
+    pub model: String,
+    /// A language code, or `auto` to detect it.
+    pub language: String,
+    /// The shortest encoder window. Shorter is faster, until the model starts to repeat itself.
+    pub min_window_s: NonZeroUsize,
+    pub workers: NonZeroUsize,
+    pub mailbox: NonZeroUsize,
+    pub batch: NonZeroUsize,
+}
+
+impl Default for Hearing {
+    fn default() -> Self {
+        Self {
+            model: "openai/whisper-base".into(),
+            language: "auto".into(),
+            min_window_s: count(10),
+            workers: count(1),
+            mailbox: count(64),
+            batch: count(4),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Thinker {
+    pub enabled: bool,
+    pub model: String,
+    pub context_tokens: NonZeroUsize,
+    /// The KV cache of each worker, for all its sessions together.
+    pub cache_tokens: NonZeroUsize,
+    /// The most prompt tokens in one step.
+    pub prefill_chunk: NonZeroUsize,
+    pub workers: NonZeroUsize,
+    pub mailbox: NonZeroUsize,
+    pub batch: NonZeroUsize,
+}
+
+impl Default for Thinker {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            model: "HuggingFaceTB/SmolVLM2-500M-Video-Instruct".into(),
+            context_tokens: count(4096),
+            cache_tokens: count(32_768),
+            prefill_chunk: count(64),
+            workers: count(1),
+            mailbox: count(64),
+            batch: count(16),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Talker {
+    pub enabled: bool,
+    /// The hub id or folder that holds the voices.
+    pub model: String,
+    /// Piper voice names, or paths of `.onnx` files within `model`. The first is the default.
+    pub voices: Vec<String>,
+    /// Scales the voices' own randomness; zero makes speech repeatable.
+    pub noise: f32,
+    pub workers: NonZeroUsize,
+    pub mailbox: NonZeroUsize,
+}
+
+impl Default for Talker {
+    fn default() -> Self {
+        Self {
+            enabled: true,
+            model: "rhasspy/piper-voices".into(),
+            voices: vec!["en_US-ljspeech-medium".into()],
+            noise: 1.0,
+            workers: count(1),
+            mailbox: count(64),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Code2wav {
+    /// The length of a reply's first chunk of audio.
+    pub first_chunk_ms: NonZeroUsize,
+    pub chunk_ms: NonZeroUsize,
+    pub workers: NonZeroUsize,
+}
+
+impl Default for Code2wav {
+    fn default() -> Self {
+        Self { first_chunk_ms: count(320), chunk_ms: count(640), workers: count(1) }
+    }
+}

@@ -1,0 +1,164 @@
+//! What sessions ask of the engine, and what they hear back.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Names a job within its session. The session picks it, and never uses one twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct JobId(pub u64);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Job {
+    /// Ends in [`Report::Heard`].
+    Hear(Utterance),
+    /// Streams text or speech, and ends in [`Report::Finished`].
+    Reply(Reply),
+    /// Asks whether the last message, the user's, is a finished turn. Ends in [`Report::TurnEnd`].
+    WeighTurnEnd(Vec<Message>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Utterance {
+    /// Mono, at the models' rate of 16 kHz, of any length.
+    pub samples: Arc<[f32]>,
+    /// One of [`Capabilities::languages`]. `None` takes the configured language, or detects it.
+    pub language: Option<String>,
+    /// Text that is likely to come before this speech, as a hint for spelling.
+    pub prompt: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reply {
+    /// The whole conversation, instructions first. The thinker reuses the cache of whatever prefix it has
+    /// seen, so editing or cutting history needs no further call. Neighbours with one role are joined, and
+    /// the oldest turns are left out when the context is full.
+    pub messages: Vec<Message>,
+    pub sampling: Sampling,
+    pub max_tokens: usize,
+    /// `None` for a reply in text only.
+    pub delivery: Option<Delivery>,
+    /// Work on a fork of the session's cache and drop it afterwards, for a reply outside the conversation.
+    pub aside: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    pub role: Role,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    System,
+    User,
+    Assistant,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Sampling {
+    /// Zero is greedy.
+    pub temperature: f32,
+    pub seed: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Delivery {
+    /// An index into [`Capabilities::voices`].
+    pub voice: usize,
+    /// 1 is the voice's own pace.
+    pub speed: f32,
+}
+
+/// One result of a job. Results that were on their way can still arrive after a cancel.
+#[derive(Clone, Debug, PartialEq, actix::Message)]
+#[rtype(result = "()")]
+pub struct Progress {
+    pub job: JobId,
+    pub report: Report,
+}
+
+/// A job's first report is `Accepted` or `Refused`. An accepted job ends exactly once, unless it is cancelled.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Report {
+    Accepted,
+    /// A stage's queue is full. Nothing was done, and the same job may be submitted again under a new id.
+    Refused(String),
+    Heard(Transcript),
+    /// The probability that the user has finished.
+    TurnEnd(f32),
+    /// More of a reply in text only.
+    Text(String),
+    /// More of a spoken reply's text. Its audio follows, and is complete before the next clause.
+    Clause(Clause),
+    /// More of the latest clause, at the voice's sample rate.
+    Audio(Vec<f32>),
+    Finished(Ending),
+    Failed(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Transcript {
+    /// Empty when the sound held no words.
+    pub text: String,
+    pub language: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Clause {
+    /// As written, with its spacing: a reply's clauses add up to its text.
+    pub text: String,
+    /// Where each spoken word ends, ascending. Empty, with no audio, if nothing in it can be spoken.
+    pub words: Vec<WordMark>,
+    /// The length of its audio.
+    pub samples: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WordMark {
+    /// A byte offset into the clause's text.
+    pub text_end: usize,
+    /// Counted from the start of the clause's audio.
+    pub sample_end: usize,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Ending {
+    /// The reply was cut short by `max_tokens` or the end of the context.
+    pub out_of_tokens: bool,
+    pub usage: Usage,
+    pub timings: Timings,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub input_tokens: usize,
+    /// The part of `input_tokens` that was already in the cache.
+    pub cached_tokens: usize,
+    pub output_tokens: usize,
+}
+
+/// How long after its submission a reply passed each stage for the first time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Timings {
+    pub first_token: Option<Duration>,
+    pub first_clause: Option<Duration>,
+    pub first_audio: Option<Duration>,
+}
+
+/// What the loaded pipeline can do.
+#[derive(Clone, Debug, Default)]
+pub struct Capabilities {
+    pub hearing_model: String,
+    /// The ISO 639 codes that hearing knows.
+    pub languages: Vec<String>,
+    /// `None` on a server that only transcribes.
+    pub thinker_model: Option<String>,
+    /// The default comes first. Empty on a server that does not speak.
+    pub voices: Vec<Voice>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Voice {
+    pub name: String,
+    pub sample_rate: u32,
+}
