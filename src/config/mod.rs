@@ -1,7 +1,11 @@
-//! The server's settings.
+//! The server's settings. `configs/default.toml` explains each.
 
 mod pipeline;
 
+use std::num::{NonZeroU64, NonZeroUsize};
+use std::path::Path;
+
+use anyhow::{Context, anyhow, bail};
 use serde::Deserialize;
 
 pub use pipeline::*;
@@ -20,11 +24,84 @@ pub struct Config {
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct Server {
+    pub host: String,
+    /// Zero takes any free port.
+    pub port: u16,
     pub max_sessions: usize,
+    /// The largest message a client may send, whether in one frame or in many.
+    pub max_message_bytes: NonZeroUsize,
+    /// A client that sends nothing for this long, not even an answer to a ping, is disconnected.
+    pub peer_timeout_s: NonZeroU64,
 }
 
 impl Default for Server {
     fn default() -> Self {
-        Self { max_sessions: 64 }
+        Self {
+            host: "127.0.0.1".into(),
+            port: 8000,
+            max_sessions: 64,
+            max_message_bytes: const { NonZeroUsize::new(15 << 20).unwrap() },
+            peer_timeout_s: const { NonZeroU64::new(60).unwrap() },
+        }
+    }
+}
+
+impl Config {
+    /// The defaults, overlaid with the file if there is one. Every error is a single line.
+    pub fn load(path: Option<&Path>) -> anyhow::Result<Self> {
+        let Some(path) = path else { return Ok(Self::default()) };
+        let name = path.display();
+        let bytes = std::fs::read(path).with_context(|| format!("cannot read the config file {name}"))?;
+        if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
+            bail!("{name}: the file is UTF-16; save it as UTF-8");
+        }
+        let text = std::str::from_utf8(&bytes)
+            .map_err(|error| anyhow!("{name}:{}: the file is not UTF-8", line_at(&bytes, error.valid_up_to())))?;
+        Self::parse(text).map_err(|problem| anyhow!("{name}:{problem}"))
+    }
+
+    /// An error reads `line: key: what is wrong`.
+    fn parse(text: &str) -> Result<Self, String> {
+        let text = text.trim_start_matches('\u{feff}');
+        let describe = |error: &toml::de::Error, key: Option<String>| {
+            let line = line_at(text.as_bytes(), error.span().map_or(0, |span| span.start));
+            // A syntax error has no key yet, so the start of its line stands in.
+            let key = key.unwrap_or_else(|| text.lines().nth(line - 1).unwrap_or("").trim().chars().take(60).collect());
+            format!("{line}: {key}: {}", error.message()).replace(char::is_control, " ")
+        };
+        let document = toml::Deserializer::parse(text).map_err(|error| describe(&error, None))?;
+        serde_path_to_error::deserialize(document)
+            .map_err(|error| describe(error.inner(), Some(error.path().to_string())))
+    }
+}
+
+fn line_at(text: &[u8], offset: usize) -> usize {
+    1 + text.iter().take(offset).filter(|&&byte| byte == b'\n').count()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_saved_on_windows_loads() {
+        let config = Config::parse("\u{feff}# Ours\r\n[server]\r\nport = 9000\r\n").unwrap();
+        assert_eq!(config.server, Server { port: 9000, ..Server::default() });
+    }
+
+    #[test]
+    fn an_error_is_one_line_with_the_line_and_the_key() {
+        for (text, start, cause) in [
+            ("[server]\n\nprot = 1\n", "3: server.prot: ", "`port`"),
+            ("[server]\nport = 70000\n", "2: server.port: ", "70000"),
+            ("[server]\r\nport = \"eighty\"\r\n", "2: server.port: ", "eighty"),
+            ("[thinker]\nworkers = 0\n", "2: thinker.workers: ", "nonzero"),
+            ("[compute]\nweights = \"int4\"\n", "2: compute.weights: ", "`int8`"),
+            ("\n[sever]\n", "2: sever: ", "`server`"),
+            ("[server]\nhost = local host\n", "2: host = local host: ", "string"),
+        ] {
+            let error = Config::parse(text).unwrap_err();
+            assert!(error.starts_with(start) && error.contains(cause) && !error.contains('\n'), "{error}");
+        }
     }
 }
