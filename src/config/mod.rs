@@ -1,6 +1,7 @@
 //! The server's settings. `configs/default.toml` explains each.
 
 mod pipeline;
+mod session;
 
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::Path;
@@ -9,11 +10,13 @@ use anyhow::{Context, anyhow, bail};
 use serde::Deserialize;
 
 pub use pipeline::*;
+pub use session::Session;
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub server: Server,
+    pub session: Session,
     pub compute: Compute,
     pub hearing: Hearing,
     pub thinker: Thinker,

@@ -1,0 +1,433 @@
+//! What a session tells its client, in no dialect's spelling.
+//!
+//! Events are coarse: a dialect expands each into as many wire messages as its clients expect, or none.
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::{Codec, Modality, OutputFormat, OverlapAction, OverlapPolicy, Settings};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// The first event. `resume_token` is there if the session is resumable.
+    Created {
+        session: Box<SessionView>,
+        resume_token: Option<String>,
+    },
+    Updated(Box<SessionView>),
+    /// The first event on a resumed socket, ahead of the replay.
+    Resumed {
+        session: Box<SessionView>,
+        resume_token: String,
+        generation: u64,
+    },
+    /// The last event on a socket that a resume displaced.
+    Replaced {
+        generation: u64,
+    },
+    /// The journal overflowed: the session goes on, unnumbered, and can no longer be resumed.
+    JournalOverflowed,
+    HeartbeatAck,
+    /// A session's last event is this or `Expired`.
+    Closed {
+        reason: String,
+    },
+    Expired(Expiry),
+
+    /// `item_id` names the coming user item. Times count the audio appended since the session opened.
+    SpeechStarted {
+        item_id: String,
+        audio_start_ms: u64,
+    },
+    SpeechStopped {
+        item_id: String,
+        audio_end_ms: u64,
+    },
+    /// The user stayed silent for `idle_timeout_ms`. An empty turn and a response follow.
+    IdleTimeout {
+        item_id: String,
+        audio_start_ms: u64,
+        audio_end_ms: u64,
+    },
+    /// A user turn is in the conversation, and its item is complete but for the transcript.
+    Committed(Committed),
+    InputCleared,
+    /// Sent if the session's settings ask for transcription, or the client hinted the words.
+    Transcribed {
+        item_id: String,
+        content_index: u32,
+        transcript: String,
+        language: String,
+        audio_ms: u64,
+    },
+    TranscriptionFailed {
+        item_id: String,
+        content_index: u32,
+        error: Error,
+    },
+    /// Everything up to a client's commit has been heard and answered, or found to need no answer.
+    InputSettled {
+        audio_end_ms: u64,
+    },
+
+    /// A client's item was added, and is complete.
+    ItemCreated {
+        item: Item,
+        previous_item_id: Option<String>,
+    },
+    ItemRetrieved(Item),
+    ItemDeleted {
+        item_id: String,
+    },
+    /// `audio_end_ms` is clamped to the item's audio.
+    ItemTruncated {
+        item_id: String,
+        content_index: u32,
+        audio_end_ms: u64,
+    },
+
+    /// A response began. Its one item is there, with no content yet.
+    ResponseOpened(Box<Response>),
+    /// More of the reply's text: the transcript of the audio that follows, or the reply itself in text only.
+    Text {
+        response: ResponseIds,
+        modality: Modality,
+        delta: String,
+    },
+    Audio(AudioDelta),
+    /// Comes exactly once for each `ResponseOpened`, unless the session ends first. No delta follows it.
+    ResponseDone(Box<Response>),
+    /// The client should drop the audio it holds of this response.
+    OutputCleared {
+        response_id: Option<String>,
+    },
+    /// Barge-in or a cancel cut a spoken reply, and history now holds `heard`. For dialects that can show it.
+    ReplyCut {
+        response: ResponseIds,
+        audio_end_ms: u64,
+        heard: String,
+    },
+    PlaybackAcknowledged {
+        item_id: String,
+        playback: Playback,
+        truncate: bool,
+        history_committed: bool,
+    },
+
+    /// The decision to stay silent. [`Stamp::unit`] says for which unit.
+    Listen(ListenReason),
+    Overlap(OverlapDecision),
+    TurnSignal {
+        name: String,
+        state: TurnState,
+    },
+
+    Error(Error),
+}
+
+impl Event {
+    /// Whether the event belongs to one socket rather than to the session, and so has no number and no replay.
+    pub fn is_attachment(&self) -> bool {
+        matches!(self, Self::Created { .. } | Self::Resumed { .. } | Self::Replaced { .. } | Self::JournalOverflowed)
+    }
+}
+
+/// The state of the session at an event.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Stamp {
+    pub session_id: std::sync::Arc<str>,
+    /// How many replies have been stopped, this event's included.
+    pub epoch: u64,
+    /// How many user turns have been committed.
+    pub turn_id: u64,
+    /// In native mode, the latest unit taken in.
+    pub unit: Option<UnitMark>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct UnitMark {
+    /// From zero.
+    pub index: u64,
+    pub audio_start_ms: u64,
+    /// Without the padding of a final unit.
+    pub audio_end_ms: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SessionView {
+    pub settings: Settings,
+    /// The instructions and voice in force, the server's defaults included.
+    pub instructions: String,
+    pub voice: Option<String>,
+    pub turn_state: TurnState,
+    pub active_response_id: Option<String>,
+    pub playback: Playback,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TurnState {
+    Idle,
+    UserSpeaking,
+    UserCommitted,
+    AssistantGenerating,
+    AssistantPlaying,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Expiry {
+    /// Nothing renewed the lease.
+    Idle,
+    /// No socket came back in time.
+    Disconnected,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Committed {
+    pub item: Item,
+    pub previous_item_id: Option<String>,
+    /// The number of items in the conversation.
+    pub history_len: usize,
+    pub outcome: CommitOutcome,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CommitOutcome {
+    Taken,
+    /// A reply is open. If a response was asked for, it comes after that one.
+    Deferred {
+        response_requested: bool,
+    },
+    /// There was no speech, so the item is not kept. Only with [`super::Conduct::decisions`].
+    Empty,
+    /// It was a backchannel over a reply, so the item is not kept. Only with [`super::Conduct::decisions`].
+    Backchannel,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Item {
+    pub id: String,
+    pub kind: ItemKind,
+    pub status: ItemStatus,
+    pub content: Vec<Part>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ItemKind {
+    Message(Role),
+    FunctionCall { call_id: String, name: String, arguments: String },
+    FunctionCallOutput { call_id: String, output: String },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    System,
+    User,
+    Assistant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ItemStatus {
+    InProgress,
+    Completed,
+    /// Its response was cancelled, failed or ran out of tokens.
+    Incomplete,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Part {
+    Text(String),
+    /// The samples are not kept. `transcript` is `None` until the speech has been heard.
+    Audio {
+        transcript: Option<String>,
+        duration_ms: u64,
+    },
+}
+
+/// The item's id is always `item_<response id>`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ResponseIds {
+    pub response_id: String,
+    pub item_id: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Response {
+    pub id: String,
+    pub status: ResponseStatus,
+    /// When done, this has one part, with all the text that was sent.
+    pub item: Item,
+    pub previous_item_id: Option<String>,
+    /// The item is not in the conversation.
+    pub out_of_band: bool,
+    pub modality: Modality,
+    pub output_format: OutputFormat,
+    pub voice: Option<String>,
+    pub temperature: Option<f32>,
+    pub max_tokens: Option<usize>,
+    pub metadata: Option<Value>,
+    pub usage: Usage,
+    pub playback: Playback,
+    pub latency: Latency,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum ResponseStatus {
+    InProgress,
+    Completed,
+    OutOfTokens,
+    Cancelled(CancelReason),
+    Failed(Error),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CancelReason {
+    Client,
+    TurnDetected,
+    BargeIn,
+    OutputCleared,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub input_tokens: usize,
+    /// The part of `input_tokens` that was already in the cache.
+    pub cached_tokens: usize,
+    pub output_tokens: usize,
+}
+
+/// How long after the response was asked for (by a commit or a request) it passed each stage.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Latency {
+    /// Every transcript that it needs was there.
+    pub heard: Option<Duration>,
+    pub first_token: Option<Duration>,
+    /// The first text was sent.
+    pub first_text: Option<Duration>,
+    pub first_audio: Option<Duration>,
+}
+
+/// Positions in one response's audio.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Playback {
+    pub sent_ms: u64,
+    pub played_ms: u64,
+    pub committed_ms: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct AudioDelta {
+    pub response: ResponseIds,
+    /// Encoded samples, not base64.
+    pub audio: Vec<u8>,
+    pub codec: Codec,
+    pub rate: u32,
+    /// This is the response's first audio.
+    pub first: bool,
+    /// `sent_ms` includes this delta.
+    pub playback: Playback,
+    /// The words that end within this delta.
+    pub marks: Vec<TextMark>,
+    pub latency: Latency,
+}
+
+/// Both count from the start of the response.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TextMark {
+    pub text_chars: usize,
+    pub audio_end_ms: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ListenReason {
+    /// Native mode's decision for a unit or a commit.
+    Decided,
+    /// Outside native mode, a turn held no words.
+    SilenceOrNoise,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OverlapDecision {
+    pub policy: OverlapPolicy,
+    pub action: OverlapAction,
+    pub reason: OverlapReason,
+    /// The length of the overlapping sound so far.
+    pub speech_ms: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OverlapReason {
+    ClientAction,
+    ClientForceBargeIn,
+    ClientForceListen,
+    /// The sound was a real interruption.
+    Speech,
+    Backchannel,
+    Noise,
+    Echo,
+    ListenOnly,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub code: Code,
+    pub message: String,
+    /// The field at fault.
+    pub param: Option<String>,
+    /// The client's name for the message at fault.
+    pub event_id: Option<String>,
+}
+
+impl Error {
+    pub fn new(code: Code, message: impl Into<String>) -> Self {
+        Self { code, message: message.into(), param: None, event_id: None }
+    }
+
+    pub fn at(self, param: impl Into<String>) -> Self {
+        Self { param: Some(param.into()), ..self }
+    }
+}
+
+/// What went wrong. Each dialect has its own name for these, and may keep quiet about harmless ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Code {
+    /// A fault that a dialect found itself, under that dialect's name for it.
+    Wire(&'static str),
+    /// A setting, option or item has a value that is not allowed.
+    InvalidValue,
+    /// The loaded models cannot do what was asked.
+    Unsupported,
+    UnsupportedAudioFormat,
+    UnsupportedTurnDetection,
+    InvalidVoice,
+    /// The bytes are not audio in the declared format.
+    BadAudio,
+    /// A packet breaks the strict packet contract.
+    BadPacket,
+    /// Under the strict packet contract, a commit found more than one frame buffered.
+    CommitTooLong,
+    /// A commit found no audio. Never sent for a commit that merely follows the detector's own.
+    InputEmpty,
+    /// A turn or the conversation is at its limit. The command was dropped.
+    InputBackpressure,
+    /// The client did not read its events. The session closes.
+    OutputBackpressure,
+    ResponseAlreadyActive,
+    ResponseNotActive,
+    ResponseWithoutInput,
+    ItemNotFound,
+    ItemExists,
+    PlaybackItemMismatch,
+    PlaybackItemNotFound,
+    /// The server holds as many sessions as it may. Worth retrying.
+    ServerFull,
+    /// A model stage failed.
+    Engine,
+    ResumeExpired,
+    ResumeUnsupported,
+    InvalidResumeToken,
+    /// The events to replay have left the journal.
+    JournalGap,
+    ResumeConflict,
+}
