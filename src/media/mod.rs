@@ -1,1 +1,32 @@
-//! media
+//! Audio as bytes, files and features. Samples are mono `f32`, with full scale at ±1.
+
+mod encoding;
+mod file;
+mod mel;
+mod resample;
+mod vad;
+
+use std::path::PathBuf;
+
+pub use encoding::Encoding;
+pub use file::{decode_audio, read_audio, wav_bytes};
+pub use mel::Mel;
+pub use resample::{Resampler, resample};
+pub use vad::Vad;
+
+/// The sample rate that hearing and voice activity detection work at.
+pub const MODEL_RATE: u32 = 16_000;
+
+#[derive(Debug, thiserror::Error)]
+pub enum MediaError {
+    #[error("{bytes} bytes of audio are not a whole number of {sample_bytes}-byte samples")]
+    PartialSample { bytes: usize, sample_bytes: usize },
+    #[error("audio sample {index} is not a finite number")]
+    NonFinite { index: usize },
+    #[error("the sample rate {0} Hz is not supported: use 8000 to 192000 Hz")]
+    Rate(u32),
+    #[error("{0}")]
+    Decode(String),
+    #[error("cannot read audio from {}: {cause}", path.display())]
+    File { path: PathBuf, cause: String },
+}

@@ -1,0 +1,166 @@
+//! Audio files. The format is recognised by content, never by name.
+
+use std::io::{Cursor, ErrorKind};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use symphonia::core::errors::Error;
+use symphonia::core::formats::TrackType;
+use symphonia::core::formats::probe::Hint;
+use symphonia::core::io::MediaSourceStream;
+
+use super::{Encoding, MediaError, Resampler};
+
+/// Reads a recording as mono samples at `rate`. What [`decode_audio`] cannot read, such as Opus, goes through ffmpeg
+/// if that is installed.
+pub fn read_audio(path: &Path, rate: u32) -> Result<Vec<f32>, MediaError> {
+    let failed = |cause: String| MediaError::File { path: path.to_owned(), cause };
+    let bytes = std::fs::read(path).map_err(|error| failed(error.to_string()))?;
+    if bytes.is_empty() {
+        return Err(failed("the file is empty".into()));
+    }
+    decode_audio(bytes, rate).or_else(|error| match read_with_ffmpeg(path, rate) {
+        Ok(Some(samples)) => Ok(samples),
+        Ok(None) => Err(failed(error.to_string())),
+        Err(_) => Err(failed(format!("{error}; install ffmpeg to read more formats"))),
+    })
+}
+
+/// Decodes a WAV, AIFF, FLAC, MP3, Ogg Vorbis or M4A file to mono samples at `rate`.
+pub fn decode_audio(file: Vec<u8>, rate: u32) -> Result<Vec<f32>, MediaError> {
+    let refuse = |cause: &str| MediaError::Decode(cause.into());
+    let damaged = |error: Error| MediaError::Decode(format!("the audio is damaged ({error})"));
+    let source = MediaSourceStream::new(Box::new(Cursor::new(file)), Default::default());
+    let mut format = symphonia::default::get_probe()
+        .probe(&Hint::new(), source, Default::default(), Default::default())
+        .map_err(|error| MediaError::Decode(format!("not a WAV, FLAC, MP3, Ogg or M4A file ({error})")))?;
+    let (track, codec) = format
+        .default_track(TrackType::Audio)
+        .and_then(|track| Some((track.id, track.codec_params.as_ref()?.audio()?)))
+        .ok_or_else(|| refuse("the file has no audio track"))?;
+    let mut decoder =
+        symphonia::default::get_codecs().make_audio_decoder(codec, &Default::default()).map_err(|_| {
+            let opus = codec.codec == symphonia::core::codecs::audio::well_known::CODEC_ID_OPUS;
+            refuse(if opus { "the Opus codec is not built in" } else { "the file's audio codec is not built in" })
+        })?;
+
+    let (mut samples, mut interleaved) = (Vec::new(), Vec::<f32>::new());
+    let mut resampler = None;
+    loop {
+        let packet = match format.next_packet() {
+            Ok(Some(packet)) if packet.track_id != track => continue,
+            Ok(Some(packet)) => packet,
+            Ok(None) => break,
+            // A recorder that wrote to a pipe, or was stopped, leaves a header that promises more.
+            Err(Error::IoError(error)) if error.kind() == ErrorKind::UnexpectedEof => break,
+            Err(error) => return Err(damaged(error)),
+        };
+        let audio = decoder.decode(&packet).map_err(damaged)?;
+        let channels = audio.num_planes().max(1);
+        audio.copy_to_vec_interleaved(&mut interleaved);
+        let mono: Vec<f32> =
+            interleaved.chunks(channels).map(|all| all.iter().sum::<f32>() / channels as f32).collect();
+        let resampler = match &mut resampler {
+            Some(resampler) => resampler,
+            None => resampler.insert(Resampler::new(audio.spec().rate(), rate)?),
+        };
+        resampler.push(&mono, &mut samples);
+    }
+    resampler.ok_or_else(|| refuse("the file holds no samples"))?.flush(&mut samples);
+    match samples.iter().position(|sample| !sample.is_finite()) {
+        Some(index) => Err(MediaError::NonFinite { index }),
+        None => Ok(samples),
+    }
+}
+
+/// An error if ffmpeg does not start, and `None` if it cannot read the file either.
+fn read_with_ffmpeg(path: &Path, rate: u32) -> std::io::Result<Option<Vec<f32>>> {
+    // The prefix keeps a name with a colon a file name, and the lists keep a playlist from opening anything else.
+    let mut input = std::ffi::OsString::from("file:");
+    input.push(path);
+    let output = Command::new("ffmpeg")
+        .args(["-protocol_whitelist", "file", "-format_whitelist", "ogg,matroska,mov,wav,w64,mp3,flac,caf,asf,amr,au"])
+        .arg("-i")
+        .arg(input)
+        .args(["-vn", "-ac", "1", "-rematrix_maxval", "1", "-ar", &rate.to_string(), "-f", "f32le", "-"])
+        .stdin(Stdio::null())
+        .stderr(Stdio::null())
+        .output()?;
+    Ok(Encoding::F32.decode(&output.stdout).ok().filter(|samples| output.status.success() && !samples.is_empty()))
+}
+
+/// A 16-bit mono WAV file.
+pub fn wav_bytes(samples: &[f32], rate: u32) -> Vec<u8> {
+    let spec =
+        hound::WavSpec { channels: 1, sample_rate: rate, bits_per_sample: 16, sample_format: hound::SampleFormat::Int };
+    let mut file = Cursor::new(Vec::new());
+    let written = hound::WavWriter::new(&mut file, spec).and_then(|mut writer| {
+        samples.iter().try_for_each(|&sample| writer.write_sample(super::encoding::to_pcm(sample)))?;
+        writer.finalize()
+    });
+    written.expect("writing to memory cannot fail");
+    file.into_inner()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn tone(rate: u32) -> Vec<f32> {
+        (0..rate / 2).map(|n| 0.5 * (std::f32::consts::TAU * 440.0 * n as f32 / rate as f32).sin()).collect()
+    }
+
+    #[test]
+    fn common_formats_are_read_by_content() {
+        let folder = tempfile::tempdir().unwrap();
+        let source = folder.path().join("tone.wav");
+        std::fs::write(&source, wav_bytes(&tone(24_000), 24_000)).unwrap();
+        let formats = [
+            ("wav", "pcm_s24le", "96000"),
+            ("wav", "pcm_f32le", "11025"),
+            ("wav", "pcm_mulaw", "8000"),
+            ("flac", "flac", "44100"),
+            ("mp3", "libmp3lame", "44100"),
+            ("ogg", "libvorbis", "32000"),
+            ("ipod", "aac", "44100"),
+            ("ogg", "libopus", "48000"),
+            ("webm", "libopus", "48000"),
+        ];
+        for (container, codec, rate) in formats {
+            let file = folder.path().join(format!("{container}: {codec}.txt"));
+            let mut ffmpeg = Command::new("ffmpeg");
+            ffmpeg.args(["-v", "error", "-i"]).arg(&source).args(["-af", "pan=stereo|c0=c0|c1=c0"]);
+            let status = ffmpeg.args(["-ar", rate, "-c:a", codec, "-f", container]).arg(&file).status();
+            assert!(status.expect("this test needs ffmpeg").success());
+
+            assert_eq!(decode_audio(std::fs::read(&file).unwrap(), 16_000).is_ok(), codec != "libopus", "{codec}");
+            let samples = read_audio(&file, 16_000).unwrap();
+            assert!((7_900..8_800).contains(&samples.len()), "{codec}: {} samples", samples.len());
+            let middle = &samples[2_000..6_000];
+            let cycles = middle.windows(2).filter(|pair| pair[0] < 0.0 && pair[1] >= 0.0).count();
+            let peak = middle.iter().copied().fold(0.0, f32::max);
+            assert!((109..=111).contains(&cycles) && (0.45..0.55).contains(&peak), "{codec}: {cycles}, {peak}");
+        }
+    }
+
+    #[test]
+    fn a_recording_that_was_cut_short_is_kept() {
+        let mut file = wav_bytes(&tone(16_000), 16_000);
+        file.truncate(file.len() - 4_001);
+        assert!((5_000..6_000).contains(&decode_audio(file, 16_000).unwrap().len()));
+    }
+
+    #[test]
+    fn errors_name_the_file_and_the_cause() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("notes.wav");
+        let message = || read_audio(&path, 16_000).unwrap_err().to_string();
+        assert!(message().contains("notes.wav: No such file"), "{}", message());
+        for (content, cause) in
+            [(vec![], "is empty"), (b"hello".into(), "not a WAV"), (wav_bytes(&[], 8_000), "no samples")]
+        {
+            std::fs::write(&path, content).unwrap();
+            assert!(message().contains(cause), "{}", message());
+        }
+    }
+}

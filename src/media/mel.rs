@@ -1,0 +1,121 @@
+//! Whisper's log-mel spectrogram, equal to `WhisperFeatureExtractor` of transformers.
+
+use std::f64::consts::TAU;
+use std::sync::Arc;
+
+use realfft::{RealFftPlanner, RealToComplex};
+
+use super::MODEL_RATE;
+
+const WINDOW: usize = 400;
+const HOP: usize = 160;
+/// The logarithm of the least power, which silence gets.
+const SILENCE: f32 = -10.0;
+/// The decades kept below the loudest value.
+const RANGE: f32 = 8.0;
+
+pub struct Mel {
+    fft: Arc<dyn RealToComplex<f32>>,
+    hann: Vec<f32>,
+    bands: Vec<Band>,
+}
+
+/// A triangular filter, without the zeros to either side.
+struct Band {
+    first: usize,
+    weights: Vec<f32>,
+}
+
+impl Mel {
+    pub fn new(bins: usize) -> Self {
+        let top = hz_to_mel(f64::from(MODEL_RATE) / 2.0);
+        let edge = |index: usize| mel_to_hz(top * index as f64 / (bins + 1) as f64);
+        Self {
+            fft: RealFftPlanner::new().plan_fft_forward(WINDOW),
+            hann: (0..WINDOW).map(|n| (0.5 - 0.5 * (TAU * n as f64 / WINDOW as f64).cos()) as f32).collect(),
+            bands: (0..bins).map(|bin| Band::new(edge(bin), edge(bin + 1), edge(bin + 2))).collect(),
+        }
+    }
+
+    /// The features of 16 kHz `samples`, zero-padded or cut to `frames` frames of 10 ms, as `[frames][bins]`.
+    pub fn compute(&self, samples: &[f32], frames: usize) -> Vec<f32> {
+        let length = frames * HOP;
+        let samples = &samples[..samples.len().min(length)];
+        // Windows are centred on their frame, and the padded signal is mirrored at both ends.
+        let sample = |position: usize| {
+            let index = position.abs_diff(WINDOW / 2);
+            let index = if index < length { index } else { (2 * length - 2).abs_diff(index) };
+            samples.get(index).copied().unwrap_or(0.0)
+        };
+        let sounding = (samples.len() + WINDOW / 2).div_ceil(HOP);
+
+        let mut features = vec![SILENCE; frames * self.bands.len()];
+        let (mut window, mut spectrum) = (self.fft.make_input_vec(), self.fft.make_output_vec());
+        let mut scratch = self.fft.make_scratch_vec();
+        for (frame, row) in features.chunks_exact_mut(self.bands.len().max(1)).take(sounding).enumerate() {
+            for (n, (value, hann)) in window.iter_mut().zip(&self.hann).enumerate() {
+                *value = sample(frame * HOP + n) * hann;
+            }
+            self.fft
+                .process_with_scratch(&mut window, &mut spectrum, &mut scratch)
+                .expect("the plan sized the buffers");
+            for (value, band) in row.iter_mut().zip(&self.bands) {
+                let power: f32 = band.weights.iter().zip(&spectrum[band.first..]).map(|(w, x)| w * x.norm_sqr()).sum();
+                *value = power.log10().max(SILENCE);
+            }
+        }
+        let floor = features.iter().copied().fold(SILENCE, f32::max) - RANGE;
+        for value in &mut features {
+            *value = (value.max(floor) + 4.0) / 4.0;
+        }
+        features
+    }
+}
+
+impl Band {
+    /// A triangle of unit area between three frequencies.
+    fn new(low: f64, peak: f64, high: f64) -> Self {
+        let spacing = f64::from(MODEL_RATE) / WINDOW as f64;
+        let first = (low / spacing).ceil() as usize;
+        let weight = |line: usize| {
+            let hz = line as f64 * spacing;
+            (((hz - low) / (peak - low)).min((high - hz) / (high - peak)) * 2.0 / (high - low)) as f32
+        };
+        Self { first, weights: (first..=(high / spacing) as usize).map(weight).collect() }
+    }
+}
+
+// Slaney's scale is linear up to 1 kHz (15 mels), then rises by 27 mels for each factor of 6.4.
+
+fn hz_to_mel(hz: f64) -> f64 {
+    if hz < 1000.0 { hz * 0.015 } else { 15.0 + 27.0 * (hz / 1000.0).log(6.4) }
+}
+
+fn mel_to_hz(mel: f64) -> f64 {
+    if mel < 15.0 { mel / 0.015 } else { 1000.0 * 6.4_f64.powf((mel - 15.0) / 27.0) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn features_equal_those_of_transformers() {
+        let bytes = std::fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/mel.safetensors")).unwrap();
+        let fixture = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+        let floats = |name: &str| -> Vec<f32> {
+            fixture.tensor(name).unwrap().data().as_chunks().0.iter().map(|&quad| f32::from_le_bytes(quad)).collect()
+        };
+        for (case, bins, frames) in [("padded", 80, 40), ("cut", 80, 20), ("wide", 128, 26)] {
+            let (got, want) = (Mel::new(bins).compute(&floats("samples"), frames), floats(case));
+            assert_eq!(got.len(), want.len());
+            assert!(got.iter().zip(&want).all(|(got, want)| (got - want).abs() < 2e-4), "{case}");
+        }
+    }
+
+    #[test]
+    fn no_samples_are_silence() {
+        assert_eq!(Mel::new(80).compute(&[], 2), [-1.5; 160]);
+        assert!(Mel::new(80).compute(&[0.5; 10], 0).is_empty());
+    }
+}
