@@ -1,1 +1,3 @@
-//! models
+//! Model architectures, and the checkpoints that they load from.
+
+pub mod hub;
