@@ -41,7 +41,7 @@ pub struct Checkpoint {
 
 enum Source {
     Folder(PathBuf),
-    Hub { cache: Cache, remote: Option<Remote>, commit: String },
+    Hub { cache: Cache, remote: Option<Box<Remote>>, commit: String },
 }
 
 impl Checkpoint {
@@ -59,7 +59,7 @@ impl Checkpoint {
             return Err(HubError::Name(name.into()));
         }
         let cache = Cache::new(&settings.cache, name);
-        let remote = (!settings.offline).then(|| Remote::new(settings, name)).transpose()?;
+        let remote = (!settings.offline).then(|| Remote::new(settings, name)).transpose()?.map(Box::new);
         let commit = match cache.commit() {
             Some(commit) => commit,
             None => {
@@ -136,7 +136,8 @@ impl Settings {
                 .or_else(saved_token)
                 .map(|token| token.trim_start_matches('\u{feff}').trim().to_owned())
                 .filter(|token| !token.is_empty()),
-            offline: var("HF_HUB_OFFLINE").is_some_and(|flag| ["1", "on", "yes", "true"].contains(&&*flag.to_lowercase())),
+            offline: var("HF_HUB_OFFLINE")
+                .is_some_and(|flag| ["1", "on", "yes", "true"].contains(&&*flag.to_lowercase())),
         }
     }
 }

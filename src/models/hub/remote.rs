@@ -130,7 +130,7 @@ impl Remote {
     fn accept(&self, response: Response<Body>, what: &str) -> Result<Response<Body>, HubError> {
         let name = self.name.clone();
         match (response.status().as_u16(), header(&response, "x-error-code")) {
-            (..400, _) => Ok(response),
+            (200..=399, _) => Ok(response),
             (_, Some("GatedRepo")) => Err(HubError::Gated { name, endpoint: self.origin() }),
             (_, Some("RevisionNotFound")) => {
                 Err(self.failed(what, format!("its commit is gone; update the cache with `hf download {name}`")))

@@ -147,7 +147,9 @@ fn wrong_contents_never_enter_the_cache() {
 #[test]
 fn a_busy_server_is_tried_again() {
     let tries = AtomicUsize::new(0);
-    let busy = move |head: &str| if tries.fetch_add(1, Ordering::Relaxed) == 0 { reply(head, 503, "", "") } else { ranged(head) };
+    let busy = move |head: &str| {
+        if tries.fetch_add(1, Ordering::Relaxed) == 0 { reply(head, 503, "", "") } else { ranged(head) }
+    };
     assert_eq!(Hub::new(busy).read("a/b", "large/weights").unwrap(), CONTENTS);
 }
 
@@ -206,8 +208,12 @@ fn settings_follow_the_environment() {
     };
     let plain = with(&[("HF_TOKEN", ""), ("HF_HUB_OFFLINE", "0")]);
     assert_eq!((plain.cache, plain.token.as_deref(), plain.offline), (home.path().join("hub"), Some("saved"), false));
-    let set = with(&[("HF_TOKEN", "t"), ("HF_HUB_CACHE", "/c"), ("HF_HUB_OFFLINE", "True"), ("HF_ENDPOINT", "http://m/")]);
-    assert_eq!((set.cache, set.token.as_deref(), set.offline, &*set.endpoint), ("/c".into(), Some("t"), true, "http://m"));
+    let set =
+        with(&[("HF_TOKEN", "t"), ("HF_HUB_CACHE", "/c"), ("HF_HUB_OFFLINE", "True"), ("HF_ENDPOINT", "http://m/")]);
+    assert_eq!(
+        (set.cache, set.token.as_deref(), set.offline, &*set.endpoint),
+        ("/c".into(), Some("t"), true, "http://m")
+    );
 }
 
 #[test]
