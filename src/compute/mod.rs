@@ -1,1 +1,119 @@
-//! compute
+//! The arithmetic of the models.
+//!
+//! A model is written once, over the operations of [`Backend`]. [`Cpu`] is the fast implementation, and
+//! `Reference` is its plain scalar twin, which the tests hold it to.
+//!
+//! Tensors are matrices with one row for each token, frame or sample, so several sequences share a step by
+//! stacking their rows. An operation gives its output the right shape and reuses its memory, so a step that
+//! repeats allocates nothing. No row's result depends on the rows beside it: batched equals alone, bit for bit.
+
+#[cfg(test)]
+pub mod allocations;
+mod cpu;
+mod host;
+mod ops;
+mod pages;
+#[cfg(test)]
+mod reference;
+mod scalar;
+#[cfg(test)]
+mod tests;
+
+pub use cpu::Cpu;
+pub use ops::*;
+pub use pages::{Layout, PAGE_TOKENS, PageTable, Pages};
+#[cfg(test)]
+pub use reference::Reference;
+
+/// One device's memory and operations. Its types are opaque, so that they can live on a GPU.
+///
+/// Shapes are checked when a model loads; an operation panics on operands that do not fit.
+pub trait Backend: Send + 'static {
+    type Tensor: Shape + Default + Send + Sync;
+    type Indices: Default + Send;
+    /// A layer's weights, bias and activation, in whatever form the device multiplies fastest.
+    type Matrix: Send + Sync;
+    /// Keys and values, in pages of [`PAGE_TOKENS`] tokens.
+    type Kv: Send;
+    /// A [`Layout`] on the device.
+    type Batch: Default + Send;
+
+    fn write(&mut self, values: &[f32], cols: usize, out: &mut Self::Tensor);
+    fn read(&mut self, x: &Self::Tensor, out: &mut Vec<f32>);
+    fn write_indices(&mut self, indices: &[u32], out: &mut Self::Indices);
+    fn write_batch(&mut self, layout: &Layout, out: &mut Self::Batch);
+    fn matrix(&mut self, weights: &Weights, precision: Precision) -> Self::Matrix;
+    fn kv(&mut self, shape: KvShape, pages: usize) -> Self::Kv;
+    fn copy_page(&mut self, kv: &mut Self::Kv, from: u32, to: u32);
+
+    /// Looks up rows of a matrix's weights, so that tied embeddings are stored once.
+    fn embed(&mut self, table: &Self::Matrix, rows: &Self::Indices, out: &mut Self::Tensor);
+    /// Copies rows of `x` to `out`, or adds them to it.
+    fn gather(&mut self, x: &Self::Tensor, rows: &Self::Indices, out: &mut Self::Tensor, accumulate: bool);
+    /// Convolves along the rows.
+    fn conv(
+        &mut self,
+        x: &Self::Tensor,
+        matrix: &Self::Matrix,
+        conv: &Conv,
+        out: &mut Self::Tensor,
+        merge: Merge<Self::Tensor>,
+    );
+    /// Normalises each row, then applies `activation`, which must not be gated.
+    fn norm(
+        &mut self,
+        x: &Self::Tensor,
+        norm: &Norm<Self::Tensor>,
+        activation: Activation,
+        out: &mut Self::Tensor,
+        accumulate: bool,
+    );
+    /// Files the keys and values that end each row of `x` under that row's position in its sequence.
+    ///
+    /// With `rotary`, every head before the values is first rotated in place. Row `p` of that table holds the
+    /// cosines and then the sines of position `p`; they pair each head's first half with its second.
+    fn store_kv(
+        &mut self,
+        x: &mut Self::Tensor,
+        rotary: Option<&Self::Tensor>,
+        batch: &Self::Batch,
+        kv: &mut Self::Kv,
+        layer: usize,
+    );
+    /// Scaled dot-product attention for the queries that start each row of `x`.
+    fn attend(
+        &mut self,
+        x: &Self::Tensor,
+        attention: &Attention<Self::Tensor>,
+        batch: &Self::Batch,
+        kv: &Self::Kv,
+        out: &mut Self::Tensor,
+    );
+    /// Chooses a token for each row of `logits`.
+    fn pick<'a>(&mut self, logits: &Self::Tensor, rules: impl Iterator<Item = Pick<'a>>, out: &mut Vec<Picked>);
+    /// The log-probabilities of `tokens` in one row of `logits`.
+    fn log_probs(&mut self, logits: &Self::Tensor, row: usize, tokens: &[u32], out: &mut Vec<f32>);
+    /// Passes one column of `x` backwards through a rational-quadratic spline on `[-bound, bound]`. Each row of
+    /// `knots` holds that row's raw bin widths, bin heights and inner slopes.
+    fn invert_spline(&mut self, knots: &Self::Tensor, bound: f32, x: &mut Self::Tensor, col: usize);
+    /// Turns each row of `noise` into a sample of the Gaussian in the indexed row of `stats`, which holds the
+    /// means and then the logarithms of the deviations.
+    fn sample_gaussians(&mut self, stats: &Self::Tensor, rows: &Self::Indices, noise: &mut Self::Tensor);
+
+    fn linear(&mut self, x: &Self::Tensor, matrix: &Self::Matrix, out: &mut Self::Tensor, merge: Merge<Self::Tensor>) {
+        self.conv(x, matrix, &Conv::same(x.rows(), 1, 1), out, merge);
+    }
+
+    fn tensor(&mut self, values: &[f32], cols: usize) -> Self::Tensor {
+        let mut tensor = Self::Tensor::default();
+        self.write(values, cols, &mut tensor);
+        tensor
+    }
+}
+
+pub trait Shape {
+    fn rows(&self) -> usize;
+    fn cols(&self) -> usize;
+    /// Reads the same values as rows of another width.
+    fn reshape(&mut self, cols: usize);
+}

@@ -1,0 +1,119 @@
+//! Vector maths over any instruction set.
+
+use super::simd::{LANES, Simd};
+use crate::compute::Activation;
+
+/// Adding this leaves a float no bits for a fraction, which rounds it to the nearest whole number.
+pub const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+
+/// The first [`LANES`] values, with `fill` in place of any that are missing.
+#[inline(always)]
+pub fn load_or<S: Simd>(s: S, values: &[f32], fill: f32) -> S::V {
+    match values.first_chunk() {
+        Some(whole) => s.load(whole),
+        None => s.load(&padded(values, fill)),
+    }
+}
+
+#[cold]
+fn padded(values: &[f32], fill: f32) -> [f32; LANES] {
+    std::array::from_fn(|lane| values.get(lane).copied().unwrap_or(fill))
+}
+
+/// Stores as many lanes as fit.
+#[inline(always)]
+pub fn store_into<S: Simd>(s: S, v: S::V, out: &mut [f32]) {
+    match out.first_chunk_mut() {
+        Some(whole) => *whole = s.store(v),
+        None => out.copy_from_slice(&s.store(v)[..out.len()]),
+    }
+}
+
+#[inline(always)]
+pub fn abs<S: Simd>(s: S, x: S::V) -> S::V {
+    s.max(x, s.sub(s.splat(0.0), x))
+}
+
+/// Coefficients from the highest power down.
+#[inline(always)]
+fn polynomial<S: Simd, const N: usize>(s: S, x: S::V, coefficients: [f32; N]) -> S::V {
+    let mut sum = s.splat(coefficients[0]);
+    for &coefficient in &coefficients[1..] {
+        sum = s.fma(sum, x, s.splat(coefficient));
+    }
+    sum
+}
+
+/// `2^n * e^r` with a Taylor series for the small remainder `r`; relative error under 3e-6. The input is held
+/// within ±60, so that products of results stay clear of the slow subnormal range.
+#[inline(always)]
+pub fn exp<S: Simd>(s: S, x: S::V) -> S::V {
+    let x = s.min(s.max(x, s.splat(-60.0)), s.splat(60.0));
+    let exponent_bias = s.splat(ROUNDER + 127.0);
+    let biased = s.fma(x, s.splat(std::f32::consts::LOG2_E), exponent_bias);
+    let r = s.fma(s.sub(biased, exponent_bias), s.splat(-std::f32::consts::LN_2), x);
+    let series = polynomial(s, r, [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0]);
+    s.mul(series, s.shift_to_exponent(biased))
+}
+
+/// `numerator * sigmoid(x)`
+#[inline(always)]
+fn times_sigmoid<S: Simd>(s: S, numerator: S::V, x: S::V) -> S::V {
+    s.div(numerator, s.add(s.splat(1.0), exp(s, s.sub(s.splat(0.0), x))))
+}
+
+#[inline(always)]
+fn tanh<S: Simd>(s: S, x: S::V) -> S::V {
+    s.sub(times_sigmoid(s, s.splat(2.0), s.add(x, x)), s.splat(1.0))
+}
+
+/// With the normal tail of Abramowitz and Stegun 26.2.17, which is within 7.5e-8.
+#[inline(always)]
+fn gelu<S: Simd>(s: S, x: S::V) -> S::V {
+    let size = abs(s, x);
+    let t = s.div(s.splat(1.0), s.fma(size, s.splat(0.231_641_9), s.splat(1.0)));
+    let series = s.mul(t, polynomial(s, t, [1.330_274_4, -1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_53]));
+    let density = s.mul(exp(s, s.mul(s.mul(x, x), s.splat(-0.5))), s.splat(0.398_942_3));
+    s.sub(s.max(x, s.splat(0.0)), s.mul(size, s.mul(density, series)))
+}
+
+/// Only a gated activation reads `b`.
+#[inline(always)]
+pub fn activate<S: Simd>(s: S, activation: Activation, a: S::V, b: S::V) -> S::V {
+    match activation {
+        Activation::None => a,
+        Activation::Relu => s.max(a, s.splat(0.0)),
+        Activation::Gelu => gelu(s, a),
+        Activation::Tanh => tanh(s, a),
+        Activation::SwiGlu => times_sigmoid(s, s.mul(a, b), a),
+        Activation::TanhSigmoid => times_sigmoid(s, tanh(s, a), b),
+    }
+}
+
+#[inline(always)]
+pub fn largest<S: Simd>(s: S, values: &[f32]) -> f32 {
+    let mut top = s.splat(f32::MIN);
+    for chunk in values.chunks(LANES) {
+        top = s.max(top, load_or(s, chunk, f32::MIN));
+    }
+    s.max_lane(top)
+}
+
+#[inline(always)]
+pub fn log_sum_exp<S: Simd>(s: S, values: &[f32]) -> f32 {
+    let top = largest(s, values);
+    let mut sum = s.splat(0.0);
+    for chunk in values.chunks(LANES) {
+        sum = s.add(sum, exp(s, s.sub(load_or(s, chunk, f32::MIN), s.splat(top))));
+    }
+    top + s.sum_lanes(sum).ln()
+}
+
+#[inline(always)]
+pub fn dot<S: Simd>(s: S, a: &[f32], b: &[f32]) -> f32 {
+    let mut sum = s.splat(0.0);
+    for (a, b) in a.chunks(LANES).zip(b.chunks(LANES)) {
+        sum = s.fma(load_or(s, a, 0.0), load_or(s, b, 0.0), sum);
+    }
+    s.sum_lanes(sum)
+}

@@ -1,0 +1,114 @@
+//! AVX2 with FMA and F16C: Intel from Haswell, AMD from Zen.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::{Int8Rows, LANES, Prefetch, Simd, Tile, WeightBlock, intrinsics};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Avx2(());
+
+type V = [__m256; 2];
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let present =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+}
+
+impl Simd for Avx2 {
+    type V = V;
+    const WIDE: bool = false;
+    const WEIGHT_BIAS: u8 = 0;
+
+    #[inline(always)]
+    fn vectorize<T>(self, kernel: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        #[inline(never)]
+        fn enter<T>(kernel: impl FnOnce() -> T) -> T {
+            kernel()
+        }
+        // SAFETY: `self` proves that the CPU has these features.
+        unsafe { enter(kernel) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> V { [_mm256_set1_ps(value); 2] }
+        fn load(from: &[f32; LANES]) -> V { [_mm256_loadu_ps(from.as_ptr()), _mm256_loadu_ps(from[8..].as_ptr())] }
+        fn load_f16(from: &[u16; LANES]) -> V {
+            let [low, high] = transmute::<[u16; LANES], [__m128i; 2]>(*from);
+            [_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)]
+        }
+        fn store(v: V) -> [f32; LANES] { transmute::<V, [f32; LANES]>(v) }
+        fn store_f16(v: V) -> [u16; LANES] {
+            const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT;
+            transmute::<[__m128i; 2], [u16; LANES]>([_mm256_cvtps_ph::<NEAREST>(v[0]), _mm256_cvtps_ph::<NEAREST>(v[1])])
+        }
+        fn store_i8(v: V) -> [i8; LANES] {
+            // Packing works within each 128-bit half, so the middle quarters change places.
+            let words = _mm256_packs_epi32(_mm256_cvtps_epi32(v[0]), _mm256_cvtps_epi32(v[1]));
+            let [low, high] = transmute::<__m256i, [__m128i; 2]>(_mm256_permute4x64_epi64::<0b11_01_10_00>(words));
+            transmute::<__m128i, [i8; LANES]>(_mm_packs_epi16(low, high))
+        }
+        fn add(a: V, b: V) -> V { [_mm256_add_ps(a[0], b[0]), _mm256_add_ps(a[1], b[1])] }
+        fn sub(a: V, b: V) -> V { [_mm256_sub_ps(a[0], b[0]), _mm256_sub_ps(a[1], b[1])] }
+        fn mul(a: V, b: V) -> V { [_mm256_mul_ps(a[0], b[0]), _mm256_mul_ps(a[1], b[1])] }
+        fn div(a: V, b: V) -> V { [_mm256_div_ps(a[0], b[0]), _mm256_div_ps(a[1], b[1])] }
+        fn max(a: V, b: V) -> V { [_mm256_max_ps(a[0], b[0]), _mm256_max_ps(a[1], b[1])] }
+        fn min(a: V, b: V) -> V { [_mm256_min_ps(a[0], b[0]), _mm256_min_ps(a[1], b[1])] }
+        fn fma(a: V, b: V, c: V) -> V { [_mm256_fmadd_ps(a[0], b[0], c[0]), _mm256_fmadd_ps(a[1], b[1], c[1])] }
+        fn shift_to_exponent(v: V) -> V {
+            let [low, high] = transmute::<V, [__m256i; 2]>(v);
+            transmute::<[__m256i; 2], V>([_mm256_slli_epi32::<23>(low), _mm256_slli_epi32::<23>(high)])
+        }
+        fn sum_lanes(v: V) -> f32 {
+            let [low, high] = transmute::<__m256, [__m128; 2]>(_mm256_add_ps(v[0], v[1]));
+            let four = _mm_add_ps(low, high);
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+        fn max_lane(v: V) -> f32 {
+            let [low, high] = transmute::<__m256, [__m128; 2]>(_mm256_max_ps(v[0], v[1]));
+            let four = _mm_max_ps(low, high);
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+
+    /// `vpmaddubsw` multiplies unsigned by signed bytes and saturates at 16 bits, so each weight's sign moves to
+    /// its input: two products of at most 127 by 127 fit. Eight columns at a time keep the sums in registers.
+    #[inline(always)]
+    fn int8_tile<const R: usize>(self, rows: Int8Rows, panel: &[WeightBlock], ahead: &mut Prefetch, tile: &mut Tile) {
+        let rows = rows.take::<R>(panel.len());
+        for (at, block) in panel.iter().enumerate() {
+            for eighth in 0..4 {
+                let (half, lane) = (eighth / 2, eighth % 2 * 8);
+                // SAFETY: `self` proves that the CPU has the instructions, and each load or store covers eight
+                // columns of a slice that has at least that many.
+                unsafe {
+                    let mut sums = [_mm256_setzero_si256(); R];
+                    for (quad, weights) in block.quads.iter().enumerate() {
+                        if quad % 4 == 0 {
+                            ahead.advance();
+                        }
+                        let weights = _mm256_loadu_si256(weights[eighth * 8..].as_ptr().cast());
+                        let magnitudes = _mm256_abs_epi8(weights);
+                        for r in 0..R {
+                            let inputs = _mm256_sign_epi8(_mm256_set1_epi32(rows[r][at].quad(quad)), weights);
+                            let pairs = _mm256_maddubs_epi16(magnitudes, inputs);
+                            sums[r] = _mm256_add_epi32(sums[r], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+                        }
+                    }
+                    let steps = _mm256_cvtph_ps(_mm_loadu_si128(block.steps[half][lane..].as_ptr().cast()));
+                    for r in 0..R {
+                        let total = tile.0[r][half][lane..].as_mut_ptr();
+                        let scale = _mm256_mul_ps(steps, _mm256_set1_ps(rows[r][at].step));
+                        _mm256_storeu_ps(total, _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums[r]), scale, _mm256_loadu_ps(total)));
+                    }
+                }
+            }
+        }
+    }
+}

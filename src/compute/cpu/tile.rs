@@ -1,0 +1,161 @@
+//! The register tile that every product is built from: up to [`TILE_ROWS`] rows by [`PANEL`] columns.
+//!
+//! The right operand is stored in panels, so that a kernel reads it straight through while broadcasting the left.
+//! Every element sums its terms in one order, whatever the tile's height.
+
+use super::simd::{LANES, Simd};
+
+pub const PANEL: usize = 2 * LANES;
+/// Sixteen independent sums cover the multiplier's latency on both of its ports.
+pub const TILE_ROWS: usize = 8;
+
+#[repr(C, align(64))]
+pub struct Tile(pub [[[f32; LANES]; 2]; TILE_ROWS]);
+
+impl Tile {
+    pub const ZERO: Self = Self([[[0.0; LANES]; 2]; TILE_ROWS]);
+}
+
+/// Evaluates `$kernel` with the constant `$R` equal to `$rows`, which is from 1 to [`TILE_ROWS`].
+macro_rules! with_rows {
+    ($rows:expr, $R:ident => $kernel:expr) => {
+        with_rows!(@arms $rows, $R, $kernel, 1 2 3 4 5 6 7 8)
+    };
+    (@arms $rows:expr, $R:ident, $kernel:expr, $($n:literal)*) => {
+        match $rows {
+            $($n => {
+                const $R: usize = $n;
+                $kernel
+            })*
+            rows => unreachable!("a tile of {rows} rows"),
+        }
+    };
+}
+pub(super) use with_rows;
+
+/// Fetches the next panel while this one is multiplied, spread evenly over the work, so that memory and the
+/// multipliers are busy at the same time.
+#[derive(Clone, Copy)]
+pub struct Prefetch {
+    address: usize,
+    stride: usize,
+}
+
+impl Prefetch {
+    /// `next` is fetched over `steps` calls of [`Self::advance`]. A kernel makes one call for each 128 bytes of
+    /// weights that it multiplies.
+    #[inline(always)]
+    pub fn new<T>(next: &[T], steps: usize) -> Self {
+        Self { address: next.as_ptr().addr(), stride: size_of_val(next).div_ceil(2 * steps) }
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        for _ in 0..2 {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: a prefetch reads nothing and cannot fault, whatever the address.
+            unsafe {
+                use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+                _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(self.address));
+            }
+            self.address = self.address.wrapping_add(self.stride);
+        }
+    }
+}
+
+/// How the right operand is stored: weights as f32, keys and values as f16.
+pub trait Element: Copy {
+    fn load<S: Simd>(s: S, from: &[Self; LANES]) -> S::V;
+}
+
+impl Element for f32 {
+    #[inline(always)]
+    fn load<S: Simd>(s: S, from: &[f32; LANES]) -> S::V {
+        s.load(from)
+    }
+}
+
+impl Element for u16 {
+    #[inline(always)]
+    fn load<S: Simd>(s: S, from: &[u16; LANES]) -> S::V {
+        s.load_f16(from)
+    }
+}
+
+/// Adds the product of `rows` rows of `left`, which start `stride` apart, and `panel` to `tile`.
+#[inline(always)]
+pub fn float_tile<S: Simd, E: Element>(
+    s: S,
+    rows: usize,
+    (left, stride): (&[f32], usize),
+    panel: &[E],
+    ahead: &mut Prefetch,
+    tile: &mut Tile,
+) {
+    // Its own function, so that the callers' variables do not compete for registers and the code is not repeated.
+    s.vectorize(
+        #[inline(always)]
+        || {
+            let panel = panel.as_chunks::<LANES>().0.as_chunks::<2>().0;
+            if S::WIDE {
+                return with_rows!(rows, R => add_products::<S, E, R, 2>(s, (left, stride), panel, 0, ahead, &mut tile.0));
+            }
+            for half in 0..2 {
+                for first in (0..rows).step_by(4) {
+                    let (left, sums) = ((&left[first * stride..], stride), &mut tile.0[first..]);
+                    match rows - first {
+                        1 => add_products::<S, E, 1, 1>(s, left, panel, half, ahead, sums),
+                        2 => add_products::<S, E, 2, 1>(s, left, panel, half, ahead, sums),
+                        3 => add_products::<S, E, 3, 1>(s, left, panel, half, ahead, sums),
+                        _ => add_products::<S, E, 4, 1>(s, left, panel, half, ahead, sums),
+                    }
+                }
+            }
+        },
+    );
+}
+
+/// `R` rows by `N` vectors of columns, from vector `first` of the panel.
+#[inline(always)]
+fn add_products<S: Simd, E: Element, const R: usize, const N: usize>(
+    s: S,
+    (left, stride): (&[f32], usize),
+    panel: &[[[E; LANES]; 2]],
+    first: usize,
+    ahead: &mut Prefetch,
+    tile: &mut [[[f32; LANES]; 2]],
+) {
+    assert!(first + N <= 2);
+    let tile = &mut tile[..R];
+    let mut rows = [left; R];
+    let mut sums = [[s.splat(0.0); N]; R];
+    for r in 0..R {
+        rows[r] = &left[r * stride..][..panel.len()];
+        for n in 0..N {
+            sums[r][n] = s.load(&tile[r][first + n]);
+        }
+    }
+    let mut fetch = *ahead;
+    for (at, right) in panel.iter().enumerate() {
+        // A narrow set passes over the panel four times, and is slow enough for the hardware's own prefetcher.
+        if S::WIDE {
+            fetch.advance();
+        }
+        let mut columns = [s.splat(0.0); N];
+        for n in 0..N {
+            columns[n] = E::load(s, &right[first + n]);
+        }
+        for r in 0..R {
+            let value = s.splat(rows[r][at]);
+            for n in 0..N {
+                sums[r][n] = s.fma(value, columns[n], sums[r][n]);
+            }
+        }
+    }
+    *ahead = fetch;
+    for r in 0..R {
+        for n in 0..N {
+            tile[r][first + n] = s.store(sums[r][n]);
+        }
+    }
+}

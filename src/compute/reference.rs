@@ -1,0 +1,236 @@
+//! Each operation as plainly as it can be written, rounding only where the formats do.
+
+use half::f16;
+
+use super::host::HostTensor;
+use super::*;
+
+pub struct Reference;
+
+pub struct Kv {
+    shape: KvShape,
+    /// By page, layer and token: the keys of every head, then the values.
+    pages: Vec<Vec<Vec<Vec<f32>>>>,
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}
+
+fn log_sum_exp(values: &[f32]) -> f32 {
+    let top = values.iter().copied().fold(f32::MIN, f32::max);
+    top + values.iter().map(|value| f64::from(value - top).exp()).sum::<f64>().ln() as f32
+}
+
+/// Rounds each block to the int8 grid whose step `round_step` makes of its exact step.
+fn quantise(values: &mut [f32], round_step: fn(f32) -> f32) {
+    for block in values.chunks_mut(QUANT_BLOCK) {
+        let step = round_step(block.iter().fold(0.0, |top, value| value.abs().max(top)) / 127.0);
+        let inverse = if step > f32::MIN_POSITIVE { 1.0 / step } else { 0.0 };
+        block.iter_mut().for_each(|value| *value = (*value * inverse).round_ties_even().clamp(-127.0, 127.0) * step);
+    }
+}
+
+/// By Simpson's rule.
+fn normal_cdf(x: f64) -> f64 {
+    let step = x.clamp(-8.0, 8.0) / 64.0;
+    let density = |i: f64| (-(i * step).powi(2) / 2.0).exp() / std::f64::consts::TAU.sqrt();
+    let area = |i: f64| (density(i) + 4.0 * density(i + 0.5) + density(i + 1.0)) * step / 6.0;
+    0.5 + (0..64).map(|i| area(f64::from(i))).sum::<f64>()
+}
+
+fn activate(activation: Activation, a: f64, b: f64) -> f32 {
+    let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
+    (match activation {
+        Activation::None => a,
+        Activation::Relu => a.max(0.0),
+        Activation::Gelu => a * normal_cdf(a),
+        Activation::Tanh => a.tanh(),
+        Activation::SwiGlu => a * sigmoid(a) * b,
+        Activation::TanhSigmoid => a.tanh() * sigmoid(b),
+    }) as f32
+}
+
+impl Backend for Reference {
+    type Tensor = HostTensor;
+    type Indices = Vec<u32>;
+    type Matrix = (Weights, Precision);
+    type Kv = Kv;
+    type Batch = Layout;
+
+    fn write(&mut self, values: &[f32], cols: usize, out: &mut HostTensor) {
+        out.assign(values, cols);
+    }
+
+    fn read(&mut self, x: &HostTensor, out: &mut Vec<f32>) {
+        *out = x.to_vec();
+    }
+
+    fn write_indices(&mut self, indices: &[u32], out: &mut Vec<u32>) {
+        *out = indices.to_vec();
+    }
+
+    fn write_batch(&mut self, layout: &Layout, out: &mut Layout) {
+        out.copy_from(layout);
+    }
+
+    fn matrix(&mut self, weights: &Weights, precision: Precision) -> Self::Matrix {
+        let mut weights = weights.clone();
+        if precision == Precision::Int8 {
+            for tap in weights.values.chunks_mut(weights.inputs) {
+                quantise(tap, |step| f16::from_f32(step).to_f32());
+            }
+        }
+        (weights, precision)
+    }
+
+    fn kv(&mut self, shape: KvShape, pages: usize) -> Kv {
+        Kv { shape, pages: vec![vec![vec![Vec::new(); PAGE_TOKENS]; shape.layers]; pages] }
+    }
+
+    fn copy_page(&mut self, kv: &mut Kv, from: u32, to: u32) {
+        kv.pages[to as usize] = kv.pages[from as usize].clone();
+    }
+
+    fn embed(&mut self, (table, _): &Self::Matrix, rows: &Vec<u32>, out: &mut HostTensor) {
+        out.resize(rows.len(), table.inputs);
+        for (to, &from) in rows.iter().enumerate() {
+            out.row_mut(to).copy_from_slice(&table.values[from as usize * table.inputs..][..table.inputs]);
+        }
+    }
+
+    fn gather(&mut self, x: &HostTensor, rows: &Vec<u32>, out: &mut HostTensor, accumulate: bool) {
+        scalar::gather(x, rows, out, accumulate);
+    }
+
+    fn conv(
+        &mut self,
+        x: &HostTensor,
+        (weights, precision): &Self::Matrix,
+        conv: &Conv,
+        out: &mut HostTensor,
+        merge: Merge<HostTensor>,
+    ) {
+        let cols = weights.outputs() / if weights.activation.is_gated() { 2 } else { 1 };
+        out.prepare(conv.rows, cols, merge.accumulate);
+        for row in 0..conv.rows {
+            let mut window = vec![0.0; weights.taps * weights.inputs];
+            for (tap, inputs) in window.chunks_mut(weights.inputs).enumerate() {
+                if let Some(source) = conv.source(row * conv.stride + tap * conv.dilation) {
+                    inputs.copy_from_slice(x.row(source));
+                }
+                inputs.iter_mut().filter(|value| **value < 0.0).for_each(|value| *value *= conv.leak);
+                if *precision == Precision::Int8 {
+                    quantise(inputs, |step| step);
+                }
+            }
+            let bias = |output: usize| weights.bias.as_ref().map_or(0.0, |bias| f64::from(bias[output]));
+            let filters = weights.values.chunks(window.len()).enumerate();
+            let sums: Vec<f64> = filters.map(|(output, filter)| dot(filter, &window) + bias(output)).collect();
+            for (col, out) in out.row_mut(row).iter_mut().enumerate() {
+                *out = activate(weights.activation, sums[col], sums.get(cols + col).copied().unwrap_or(0.0))
+                    + merge.skip.map_or(0.0, |(skip, first)| skip.row(first + row)[col])
+                    + if merge.accumulate { *out } else { 0.0 };
+            }
+        }
+    }
+
+    fn norm(
+        &mut self,
+        x: &HostTensor,
+        norm: &Norm<HostTensor>,
+        activation: Activation,
+        out: &mut HostTensor,
+        accumulate: bool,
+    ) {
+        out.prepare(x.rows(), x.cols(), accumulate);
+        for row in 0..x.rows() {
+            let values = x.row(row).iter().map(|&value| f64::from(value));
+            let mean = if norm.bias.is_some() { values.clone().sum::<f64>() / x.cols() as f64 } else { 0.0 };
+            let variance = values.clone().map(|value| (value - mean).powi(2)).sum::<f64>() / x.cols() as f64;
+            for (col, (out, value)) in out.row_mut(row).iter_mut().zip(values).enumerate() {
+                let scaled = (value - mean) / (variance + f64::from(norm.epsilon)).sqrt() * f64::from(norm.weight[col]);
+                let bias = norm.bias.as_ref().map_or(0.0, |bias| f64::from(bias[col]));
+                *out = activate(activation, scaled + bias, 0.0) + if accumulate { *out } else { 0.0 };
+            }
+        }
+    }
+
+    fn store_kv(&mut self, x: &mut HostTensor, rotary: Option<&HostTensor>, batch: &Layout, kv: &mut Kv, layer: usize) {
+        let (dim, width, cols) = (kv.shape.head_dim, kv.shape.heads * kv.shape.head_dim, x.cols());
+        for span in batch.spans() {
+            for row in span.rows.clone() {
+                let (position, values) = (span.position(row), x.row_mut(row));
+                if let Some(rotary) = rotary {
+                    let (cos, sin) = rotary.row(position).split_at(dim / 2);
+                    for head in values[..cols - width].chunks_mut(dim) {
+                        for i in 0..dim / 2 {
+                            let (a, b) = (head[i], head[i + dim / 2]);
+                            (head[i], head[i + dim / 2]) = (a * cos[i] - b * sin[i], b * cos[i] + a * sin[i]);
+                        }
+                    }
+                }
+                let page = &mut kv.pages[batch.pages(span)[position / PAGE_TOKENS] as usize];
+                page[layer][position % PAGE_TOKENS] =
+                    values[cols - 2 * width..].iter().map(|&value| f16::from_f32(value).to_f32()).collect();
+            }
+        }
+    }
+
+    fn attend(
+        &mut self,
+        x: &HostTensor,
+        attention: &Attention<HostTensor>,
+        batch: &Layout,
+        kv: &Kv,
+        out: &mut HostTensor,
+    ) {
+        let KvShape { heads, head_dim: dim, .. } = kv.shape;
+        out.resize(x.rows(), attention.heads * dim);
+        for span in batch.spans() {
+            for (row, head) in span.rows.clone().flat_map(|row| (0..attention.heads).map(move |head| (row, head))) {
+                // A key (half 0) or value (half 1) as this row sees it.
+                let stored = |at: usize, half: usize| {
+                    let token = &kv.pages[batch.pages(span)[at / PAGE_TOKENS] as usize][attention.layer][at % PAGE_TOKENS];
+                    let mut vector = token[(half * heads + head * heads / attention.heads) * dim..][..dim].to_vec();
+                    if let Some(table) = attention.relative.map(|(keys, values)| [keys, values][half])
+                        && at.abs_diff(span.position(row)) <= table.rows() / 2
+                    {
+                        let embedding = table.row(at + table.rows() / 2 - span.position(row));
+                        vector.iter_mut().zip(embedding).for_each(|(value, extra)| *value += extra);
+                    }
+                    vector
+                };
+                let seen = if attention.causal { span.position(row) + 1 } else { span.len };
+                let query = &x.row(row)[head * dim..][..dim];
+                let scores: Vec<f32> =
+                    (0..seen).map(|at| (dot(query, &stored(at, 0)) / (dim as f64).sqrt()) as f32).collect();
+                let (total, out) = (log_sum_exp(&scores), &mut out.row_mut(row)[head * dim..][..dim]);
+                out.fill(0.0);
+                for (at, score) in scores.iter().enumerate() {
+                    out.iter_mut().zip(stored(at, 1)).for_each(|(out, value)| *out += (score - total).exp() * value);
+                }
+            }
+        }
+    }
+
+    fn pick<'a>(&mut self, logits: &HostTensor, rules: impl Iterator<Item = Pick<'a>>, out: &mut Vec<Picked>) {
+        out.clear();
+        for (logits, rule) in logits.chunks(logits.cols()).zip(rules) {
+            let token = scalar::pick(logits, &rule);
+            out.push(Picked { token: token as u32, log_prob: logits[token] - log_sum_exp(logits) });
+        }
+    }
+
+    fn log_probs(&mut self, logits: &HostTensor, row: usize, tokens: &[u32], out: &mut Vec<f32>) {
+        *out = tokens.iter().map(|&token| logits.row(row)[token as usize] - log_sum_exp(logits.row(row))).collect();
+    }
+
+    fn invert_spline(&mut self, knots: &HostTensor, bound: f32, x: &mut HostTensor, col: usize) {
+        scalar::invert_spline(knots, bound, x, col);
+    }
+
+    fn sample_gaussians(&mut self, stats: &HostTensor, rows: &Vec<u32>, noise: &mut HostTensor) {
+        scalar::sample_gaussians(stats, rows, noise);
+    }
+}
