@@ -15,7 +15,14 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Measure a server or the models
+    #[command(subcommand)]
+    Bench(Bench),
+}
+
+#[derive(Subcommand)]
+enum Bench {}
 
 /// Runs the `antiphon` command with this process's arguments.
 pub fn run() -> ExitCode {
@@ -30,7 +37,9 @@ pub fn run() -> ExitCode {
 }
 
 fn dispatch(cli: Cli) -> anyhow::Result<()> {
-    match cli.command {}
+    match cli.command {
+        Command::Bench(bench) => match bench {},
+    }
 }
 
 /// Logs go to stderr, so that stdout holds only a command's result. `RUST_LOG` overrides the filter.
