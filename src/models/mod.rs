@@ -1,3 +1,8 @@
-//! Model architectures, and the checkpoints that they load from.
+//! The architectures, each written once over [`crate::compute::Backend`], and the loading of their checkpoints.
 
+mod encoder;
+mod files;
 pub mod hub;
+pub mod llama;
+pub mod vits;
+pub mod whisper;

@@ -1,0 +1,145 @@
+//! Reads a checkpoint's JSON and safetensors files, and checks every shape.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use half::{bf16, f16};
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::hub::Checkpoint;
+use crate::compute::{Activation, Backend, Norm, Weights};
+
+/// The limit that the safetensors format sets.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+pub fn read_text(path: &Path) -> Result<String> {
+    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.strip_prefix('\u{feff}').map(String::from).unwrap_or(text))
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&read_text(path)?).with_context(|| format!("cannot understand {}", path.display()))
+}
+
+pub fn read_tokenizer(checkpoint: &Checkpoint) -> Result<tokenizers::Tokenizer> {
+    let path = checkpoint.file("tokenizer.json")?;
+    let parsed = read_text(&path)?.parse::<tokenizers::Tokenizer>().and_then(|mut tokenizer| {
+        tokenizer.with_padding(None).with_truncation(None)?;
+        Ok(tokenizer)
+    });
+    parsed.map_err(|cause| anyhow::anyhow!("cannot understand {}: {cause}", path.display()))
+}
+
+/// A convolution from PyTorch's order, which is output, input, tap.
+pub fn conv_weights(values: &[f32], bias: Option<Vec<f32>>, inputs: usize, taps: usize) -> Weights {
+    let by_tap = values
+        .chunks(inputs * taps)
+        .flat_map(|filter| (0..taps).flat_map(move |tap| filter[tap..].iter().step_by(taps).copied()));
+    Weights { values: by_tap.collect(), bias, inputs, taps, activation: Activation::None }
+}
+
+/// A checkpoint's tensors. They are read rather than mapped, so that the files never count as resident memory.
+pub struct Tensors {
+    shards: Vec<Shard>,
+}
+
+struct Shard {
+    file: File,
+    data_start: u64,
+    metadata: Metadata,
+}
+
+impl Shard {
+    fn open(path: &Path) -> Result<Self> {
+        let read = || {
+            let mut file = File::open(path)?;
+            let mut length = [0; 8];
+            file.read_exact(&mut length)?;
+            let length = u64::from_le_bytes(length);
+            ensure!(length <= MAX_HEADER_BYTES, "it has no safetensors header");
+            let mut header = vec![0; length as usize];
+            file.read_exact(&mut header)?;
+            let metadata: Metadata = serde_json::from_slice(&header)?;
+            ensure!(file.metadata()?.len() - 8 - length >= metadata.data_len() as u64, "the file is cut short");
+            Ok(Self { file, data_start: 8 + length, metadata })
+        };
+        read().with_context(|| format!("cannot read {}", path.display()))
+    }
+}
+
+impl Tensors {
+    pub fn open(checkpoint: &Checkpoint) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Index {
+            weight_map: HashMap<String, String>,
+        }
+        if let Some(path) = checkpoint.optional_file("model.safetensors")? {
+            return Self::from_file(&path);
+        }
+        let Some(index) = checkpoint.optional_file("model.safetensors.index.json")? else {
+            return Self::from_file(&checkpoint.file("model.safetensors")?);
+        };
+        let names: BTreeSet<_> = read_json::<Index>(&index)?.weight_map.into_values().collect();
+        let shards = names.iter().map(|name| Shard::open(&checkpoint.file(name)?)).collect::<Result<_>>()?;
+        Ok(Self { shards })
+    }
+
+    pub fn from_file(path: &Path) -> Result<Self> {
+        Ok(Self { shards: vec![Shard::open(path)?] })
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.shards.iter().any(|shard| shard.metadata.info(name).is_some())
+    }
+
+    pub fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        let found = self.shards.iter().find_map(|shard| Some((shard, shard.metadata.info(name)?)));
+        let (shard, info) = found.with_context(|| format!("the weights have no tensor {name}"))?;
+        ensure!(info.shape == shape, "the tensor {name} has the shape {:?}, but the config gives {shape:?}", info.shape);
+        let decode: fn(&[u8], &mut Vec<f32>) = match info.dtype {
+            Dtype::F32 => |bytes, out| out.extend(bytes.as_chunks().0.iter().map(|b| f32::from_le_bytes(*b))),
+            Dtype::F16 => |bytes, out| out.extend(bytes.as_chunks().0.iter().map(|b| f16::from_le_bytes(*b).to_f32())),
+            Dtype::BF16 => {
+                |bytes, out| out.extend(bytes.as_chunks().0.iter().map(|b| bf16::from_le_bytes(*b).to_f32()))
+            }
+            other => bail!("the tensor {name} is {other:?}, and only F32, F16 and BF16 can be loaded"),
+        };
+        let (start, end) = info.data_offsets;
+        let mut file = &shard.file;
+        file.seek(SeekFrom::Start(shard.data_start + start as u64))?;
+        let mut values = Vec::with_capacity(shape.iter().product());
+        let mut buffer = vec![0; 1 << 16];
+        for offset in (start..end).step_by(buffer.len()) {
+            let bytes = &mut buffer[..(end - offset).min(1 << 16)];
+            file.read_exact(bytes).with_context(|| format!("cannot read the tensor {name}"))?;
+            decode(bytes, &mut values);
+        }
+        Ok(values)
+    }
+
+    fn bias(&self, layer: &str, outputs: usize) -> Result<Option<Vec<f32>>> {
+        let name = format!("{layer}.bias");
+        self.has(&name).then(|| self.values(&name, &[outputs])).transpose()
+    }
+
+    pub fn linear(&self, layer: &str, outputs: usize, inputs: usize) -> Result<Weights> {
+        let values = self.values(&format!("{layer}.weight"), &[outputs, inputs])?;
+        Ok(Weights { values, bias: self.bias(layer, outputs)?, inputs, taps: 1, activation: Activation::None })
+    }
+
+    pub fn conv(&self, layer: &str, outputs: usize, inputs: usize, taps: usize) -> Result<Weights> {
+        let values = self.values(&format!("{layer}.weight"), &[outputs, inputs, taps])?;
+        Ok(conv_weights(&values, self.bias(layer, outputs)?, inputs, taps))
+    }
+
+    pub fn norm<B: Backend>(&self, b: &mut B, layer: &str, width: usize, epsilon: f32) -> Result<Norm<B::Tensor>> {
+        let weight = b.tensor(&self.values(&format!("{layer}.weight"), &[width])?, width);
+        Ok(Norm { weight, bias: self.bias(layer, width)?.map(|bias| b.tensor(&bias, width)), epsilon })
+    }
+}

@@ -1,0 +1,202 @@
+//! From a conversation to tokens through the checkpoint's own chat template, and from tokens back to text.
+
+use anyhow::{Context, Result, ensure};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{Environment, ErrorKind, context};
+use serde::Serialize;
+use serde_json::Value;
+use tokenizers::Tokenizer;
+
+use crate::models::files::{read_json, read_text, read_tokenizer};
+use crate::models::hub::Checkpoint;
+
+/// A Unicode noncharacter. Text is encoded in separate pieces wherever it stands, so that what a caller writes
+/// can never spell a control token.
+const BREAK: char = '\u{fdd0}';
+/// Follows the last message when a prompt is to stop there.
+const OPEN_END: char = '\u{fdd1}';
+/// A message's role and separators, as if they were this many bytes of text.
+const MESSAGE_BYTES: usize = 24;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    pub role: Role,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    System,
+    User,
+    Assistant,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum PromptError {
+    #[error("the instructions and the last message do not fit in the {0} tokens that the context has for a prompt")]
+    TooLong(usize),
+    #[error("the model's chat template refused the conversation: {0}")]
+    Template(#[from] minijinja::Error),
+    #[error("the model's tokenizer failed: {0}")]
+    Tokenizer(tokenizers::Error),
+}
+
+pub struct Chat {
+    tokenizer: Tokenizer,
+    templates: Environment<'static>,
+    bos: String,
+    eos: String,
+    control_tokens: Vec<String>,
+    /// The tokens that end a reply.
+    pub stops: Vec<u32>,
+}
+
+impl Chat {
+    pub fn load(checkpoint: &Checkpoint, vocabulary: usize) -> Result<Self> {
+        let json = |file: &str| -> Result<Value> {
+            checkpoint.optional_file(file)?.map_or(Ok(Value::Null), |path| read_json(&path))
+        };
+        let tokenizer = read_tokenizer(checkpoint)?;
+        let largest = tokenizer.get_vocab(true).into_values().max().unwrap_or(0);
+        ensure!((largest as usize) < vocabulary, "its tokenizer has more than the model's {vocabulary} tokens");
+        let settings = json("tokenizer_config.json")?;
+        let template = match checkpoint.optional_file("chat_template.jinja")? {
+            Some(path) => read_text(&path)?,
+            None => match settings["chat_template"].as_str() {
+                Some(template) => template.into(),
+                None => json("chat_template.json")?["chat_template"].as_str().context("it has no chat template")?.into(),
+            },
+        };
+        let token = |key: &str| settings[key].as_str().or(settings[key]["content"].as_str()).unwrap_or("").to_owned();
+        let (bos, eos) = (token("bos_token"), token("eos_token"));
+
+        let listed = json("generation_config.json")?["eos_token_id"].take();
+        let listed = listed.as_array().map_or(std::slice::from_ref(&listed), Vec::as_slice);
+        let listed = listed.iter().filter_map(Value::as_u64).filter(|&id| id < vocabulary as u64).map(|id| id as u32);
+        let mut stops: Vec<u32> = listed.chain(tokenizer.token_to_id(&eos)).collect();
+        stops.sort_unstable();
+        stops.dedup();
+        ensure!(!stops.is_empty(), "it names no token that ends a reply");
+
+        let added = tokenizer.get_added_tokens_decoder().into_values().map(|token| token.content);
+        let control_tokens = added.filter(|token| token.starts_with(['<', '[']) && token.len() > 2).collect();
+        let templates = environment(template).context("cannot understand its chat template")?;
+        Ok(Self { tokenizer, templates, bos, eos, control_tokens, stops })
+    }
+
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>, PromptError> {
+        let mut tokens = Vec::new();
+        for piece in text.split(BREAK) {
+            tokens.extend(self.tokenizer.encode_fast(piece, false).map_err(PromptError::Tokenizer)?.get_ids());
+        }
+        Ok(tokens)
+    }
+
+    /// At most `budget` tokens that ask for the assistant's next message.
+    pub fn prompt(&self, messages: &[Message], budget: usize) -> Result<Vec<u32>, PromptError> {
+        self.fit(messages, budget, false)
+    }
+
+    /// At most `budget` tokens that stop after the text of the last message.
+    pub fn open_prompt(&self, messages: &[Message], budget: usize) -> Result<Vec<u32>, PromptError> {
+        self.fit(messages, budget, true)
+    }
+
+    /// Leaves out the oldest turns until the rest fit. The cuts are a stride apart, counted from the start of the
+    /// conversation, so the prompt keeps its beginning, and with it its cache, for many turns.
+    fn fit(&self, messages: &[Message], budget: usize, open: bool) -> Result<Vec<u32>, PromptError> {
+        let size = |message: &Message| message.text.len() + MESSAGE_BYTES;
+        let (instructions, turns) = messages.split_at(messages.iter().take_while(|m| m.role == Role::System).count());
+        let fixed: usize = instructions.iter().map(size).sum();
+        let total: usize = turns.iter().map(size).sum();
+        let (mut dropped, mut next_cut) = (0, 0);
+        for first in 0..turns.len().max(1) {
+            let is_last = first + 1 >= turns.len();
+            if is_last || first == 0 || (dropped >= next_cut && turns[first].role == Role::User) {
+                next_cut = dropped + budget;
+                // Prose has about four bytes to a token. Far more than that is not worth encoding to find out.
+                if fixed + total - dropped <= budget * if is_last { 16 } else { 6 } {
+                    let tokens = self.encode(&self.render(instructions.iter().chain(&turns[first..]), open)?)?;
+                    if tokens.len() <= budget {
+                        return Ok(tokens);
+                    }
+                }
+            }
+            dropped += turns.get(first).map_or(0, size);
+        }
+        Err(PromptError::TooLong(budget))
+    }
+
+    fn render<'a>(&self, messages: impl Iterator<Item = &'a Message>, open: bool) -> Result<String, PromptError> {
+        #[derive(Serialize)]
+        struct Turn {
+            role: Role,
+            content: String,
+        }
+        // Many templates insist that roles alternate.
+        let mut turns: Vec<Turn> = Vec::new();
+        for Message { role, text } in messages {
+            match turns.last_mut() {
+                Some(last) if last.role == *role => {
+                    last.content.extend([if *role == Role::System { "\n" } else { " " }, &self.as_text(text)]);
+                }
+                _ => turns.push(Turn { role: *role, content: self.as_text(text) }),
+            }
+        }
+        if let Some(last) = turns.last_mut().filter(|_| open) {
+            last.content.push(OPEN_END);
+        }
+        let messages = minijinja::Value::from(minijinja::value::Serde(&turns));
+        let (bos_token, eos_token) = (self.bos.as_str(), self.eos.as_str());
+        let values = context! { messages, add_generation_prompt => !open, bos_token, eos_token };
+        let mut text = self.templates.get_template("chat")?.render(values)?;
+        text.truncate(text.find(OPEN_END).unwrap_or(text.len()));
+        Ok(text)
+    }
+
+    fn as_text(&self, text: &str) -> String {
+        let mut text = text.replace([BREAK, OPEN_END], "");
+        if text.contains(['<', '[']) {
+            for token in &self.control_tokens {
+                text = text.replace(token, &format!("{}{BREAK}{}", &token[..1], &token[1..]));
+            }
+        }
+        text
+    }
+}
+
+/// Set up as transformers sets up Jinja.
+fn environment(template: String) -> Result<Environment<'static>, minijinja::Error> {
+    let mut templates = Environment::new();
+    templates.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    templates.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    templates.add_function("raise_exception", |message: String| -> Result<(), minijinja::Error> {
+        Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
+    });
+    templates.add_template_owned("chat", template)?;
+    Ok(templates)
+}
+
+/// Turns a reply's tokens into text as they come, holding back the bytes of an unfinished character.
+#[derive(Default)]
+pub struct Detokenizer {
+    tokens: Vec<u32>,
+    prefix: String,
+    prefix_index: usize,
+    has_begun: bool,
+}
+
+impl Detokenizer {
+    pub fn push(&mut self, chat: &Chat, token: u32) -> String {
+        let Self { tokens, prefix, prefix_index, has_begun } = self;
+        let text = tokenizers::step_decode_stream(&chat.tokenizer, vec![token], true, tokens, prefix, prefix_index);
+        let mut text = text.ok().flatten().unwrap_or_default();
+        // The space after "Assistant:" belongs to the template.
+        if !*has_begun {
+            text = text.trim_start().into();
+            *has_begun = !text.is_empty();
+        }
+        text
+    }
+}

@@ -1,0 +1,151 @@
+//! The Llama decoder, which SmolLM2 and SmolVLM2 are built on.
+
+mod chat;
+mod config;
+#[cfg(test)]
+mod tests;
+
+use anyhow::{Result, ensure};
+
+use super::files::Tensors;
+use super::hub::Checkpoint;
+use crate::compute::{Activation, Attention, Backend, KvShape, Layout, Merge, Norm, Precision};
+pub use chat::{Chat, Detokenizer, Message, PromptError, Role};
+pub use config::Config;
+
+pub struct Llama<B: Backend> {
+    pub config: Config,
+    embeddings: B::Matrix,
+    layers: Vec<Layer<B>>,
+    norm: Norm<B::Tensor>,
+    /// `None` when it is tied to the embeddings.
+    head: Option<B::Matrix>,
+    rotary: B::Tensor,
+}
+
+struct Layer<B: Backend> {
+    attention_norm: Norm<B::Tensor>,
+    qkv: B::Matrix,
+    out: B::Matrix,
+    mlp_norm: Norm<B::Tensor>,
+    gate_and_up: B::Matrix,
+    down: B::Matrix,
+}
+
+/// The new tokens of several sequences.
+#[derive(Default)]
+pub struct Step {
+    pub tokens: Vec<u32>,
+    pub layout: Layout,
+    /// The rows whose logits are wanted.
+    pub wanted: Vec<u32>,
+}
+
+impl Step {
+    pub fn clear(&mut self) {
+        self.tokens.clear();
+        self.layout.clear();
+        self.wanted.clear();
+    }
+}
+
+pub struct Scratch<B: Backend> {
+    indices: B::Indices,
+    batch: B::Batch,
+    x: B::Tensor,
+    normed: B::Tensor,
+    wide: B::Tensor,
+    attended: B::Tensor,
+    /// One row for each of [`Step::wanted`].
+    pub logits: B::Tensor,
+}
+
+impl<B: Backend> Default for Scratch<B> {
+    fn default() -> Self {
+        let [x, normed, wide, attended, logits] = Default::default();
+        Self { indices: Default::default(), batch: Default::default(), x, normed, wide, attended, logits }
+    }
+}
+
+impl<B: Backend> Llama<B> {
+    /// `context` is the length of the longest sequence that it will run.
+    pub fn load(b: &mut B, checkpoint: &Checkpoint, precision: Precision, context: usize) -> Result<Self> {
+        let config = Config::read(checkpoint)?;
+        let Config { prefix, width, hidden, epsilon, vocabulary, positions, .. } = config;
+        ensure!(context <= positions, "its context is {positions} tokens, and {context} were asked for");
+        let tensors = Tensors::open(checkpoint)?;
+        let (queries, keys) = (config.heads * config.head_dim, config.kv_heads * config.head_dim);
+        let mut layer = |index: usize| -> Result<Layer<B>> {
+            let name = |part: &str| format!("{prefix}.layers.{index}.{part}");
+            let linear = |part: &str, outputs, inputs| tensors.linear(&name(part), outputs, inputs);
+            let qkv = linear("self_attn.q_proj", queries, width)?
+                .stack(linear("self_attn.k_proj", keys, width)?)
+                .stack(linear("self_attn.v_proj", keys, width)?);
+            let gate_and_up = linear("mlp.gate_proj", hidden, width)?.stack(linear("mlp.up_proj", hidden, width)?);
+            Ok(Layer {
+                attention_norm: tensors.norm(b, &name("input_layernorm"), width, epsilon)?,
+                qkv: b.matrix(&qkv, precision),
+                out: b.matrix(&linear("self_attn.o_proj", width, queries)?, precision),
+                mlp_norm: tensors.norm(b, &name("post_attention_layernorm"), width, epsilon)?,
+                gate_and_up: b.matrix(&gate_and_up.with(Activation::SwiGlu), precision),
+                down: b.matrix(&linear("mlp.down_proj", width, hidden)?, precision),
+            })
+        };
+        let layers = (0..config.layers).map(&mut layer).collect::<Result<_>>()?;
+        let mut table = |name: &str| tensors.linear(name, vocabulary, width).map(|table| b.matrix(&table, precision));
+        Ok(Self {
+            embeddings: table(&format!("{prefix}.embed_tokens"))?,
+            head: tensors.has("lm_head.weight").then(|| table("lm_head")).transpose()?,
+            layers,
+            norm: tensors.norm(b, &format!("{prefix}.norm"), width, epsilon)?,
+            rotary: b.tensor(&rotary_table(&config, context), config.head_dim),
+            config,
+        })
+    }
+
+    pub fn kv_shape(&self) -> KvShape {
+        KvShape { layers: self.config.layers, heads: self.config.kv_heads, head_dim: self.config.head_dim }
+    }
+
+    /// Adds the step's tokens to their sequences' pages, and leaves the wanted logits in the scratch.
+    pub fn forward(&self, b: &mut B, step: &Step, kv: &mut B::Kv, s: &mut Scratch<B>) {
+        b.write_batch(&step.layout, &mut s.batch);
+        b.write_indices(&step.tokens, &mut s.indices);
+        b.embed(&self.embeddings, &s.indices, &mut s.x);
+        for (index, layer) in self.layers.iter().enumerate() {
+            let is_last = index + 1 == self.layers.len();
+            b.norm(&s.x, &layer.attention_norm, Activation::None, &mut s.normed, false);
+            b.linear(&s.normed, &layer.qkv, &mut s.wide, Merge::SET);
+            b.store_kv(&mut s.wide, Some(&self.rotary), &s.batch, kv, index);
+            if is_last && step.wanted.is_empty() {
+                return;
+            }
+            let attention = Attention { layer: index, heads: self.config.heads, causal: true, relative: None };
+            b.attend(&s.wide, &attention, &s.batch, kv, &mut s.attended);
+            b.linear(&s.attended, &layer.out, &mut s.x, Merge::ADD);
+            if is_last {
+                // No later layer reads the other rows.
+                b.write_indices(&step.wanted, &mut s.indices);
+                b.gather(&s.x, &s.indices, &mut s.attended, false);
+                std::mem::swap(&mut s.x, &mut s.attended);
+            }
+            b.norm(&s.x, &layer.mlp_norm, Activation::None, &mut s.normed, false);
+            b.linear(&s.normed, &layer.gate_and_up, &mut s.wide, Merge::SET);
+            b.linear(&s.wide, &layer.down, &mut s.x, Merge::ADD);
+        }
+        b.norm(&s.x, &self.norm, Activation::None, &mut s.normed, false);
+        b.linear(&s.normed, self.head.as_ref().unwrap_or(&self.embeddings), &mut s.logits, Merge::SET);
+    }
+}
+
+fn rotary_table(config: &Config, positions: usize) -> Vec<f32> {
+    let half = config.head_dim / 2;
+    let rates: Vec<f64> = (0..half).map(|i| config.rope_theta.powf(-(i as f64) / half as f64)).collect();
+    let mut table = Vec::with_capacity(positions * config.head_dim);
+    for position in 0..positions {
+        for wave in [f64::cos, f64::sin] {
+            table.extend(rates.iter().map(|rate| wave(position as f64 * rate) as f32));
+        }
+    }
+    table
+}
