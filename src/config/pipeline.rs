@@ -16,6 +16,8 @@ pub struct Compute {
     /// The threads are divided among this many devices, each of which runs one step at a time.
     pub devices: NonZeroUsize,
     pub weights: Precision,
+    /// The name of an instruction set, or `auto` for the fastest that this CPU has.
+    pub instructions: String,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
@@ -27,7 +29,7 @@ pub enum Precision {
 
 impl Default for Compute {
     fn default() -> Self {
-        Self { threads: 0, devices: count(1), weights: Precision::Int8 }
+        Self { threads: 0, devices: count(1), weights: Precision::Int8, instructions: "auto".into() }
     }
 }
 

@@ -3,6 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use crate::models::llama::{Message, Role};
+pub use crate::models::whisper::Transcript;
+
 /// Names a job within its session. The session picks it, and never uses one twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct JobId(pub u64);
@@ -39,19 +42,6 @@ pub struct Reply {
     pub delivery: Option<Delivery>,
     /// Work on a fork of the session's cache and drop it afterwards, for a reply outside the conversation.
     pub aside: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Message {
-    pub role: Role,
-    pub text: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    System,
-    User,
-    Assistant,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -94,13 +84,6 @@ pub enum Report {
     Audio(Vec<f32>),
     Finished(Ending),
     Failed(String),
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Transcript {
-    /// Empty when the sound held no words.
-    pub text: String,
-    pub language: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -1,18 +1,36 @@
 //! Runs the models for every session.
+//!
+//! A session submits a [`Job`]. The scheduler follows its `course` through the stages, and lends each device to one
+//! worker at a time, for one short step, by earliest deadline.
 
+mod course;
 mod job;
+mod pipeline;
+mod schedule;
+mod scheduler;
+mod stage;
+mod stages;
+mod worker;
 
 use std::sync::Arc;
 
-use actix::Recipient;
+use actix::{Actor, Arbiter, Recipient, System};
+use anyhow::Context;
 
 use crate::config::Config;
 pub use job::*;
+use pipeline::Pipeline;
+pub use pipeline::{cpu_devices, precision};
+use schedule::Schedule;
+use scheduler::{Admit, Request, Scheduler};
+use stage::{SeatId, Ticket};
 
 /// A handle on the scheduler and its stage workers.
 #[derive(Clone)]
 pub struct Engine {
     capabilities: Arc<Capabilities>,
+    door: Recipient<Admit>,
+    max_sessions: usize,
 }
 
 /// The server holds as many sessions as it may.
@@ -25,8 +43,26 @@ pub struct Full {
 impl Engine {
     /// Downloads, loads and warms up the models, and starts the actors on threads of their own.
     /// Blocks until they are ready. Needs no running actix system.
-    pub fn start(_config: &Config) -> anyhow::Result<Self> {
-        anyhow::bail!("no pipeline is built in yet")
+    pub fn start(config: &Config) -> anyhow::Result<Self> {
+        let mut devices = cpu_devices(&config.compute)?;
+        let Pipeline { capabilities, workers } = Pipeline::load(&mut devices[0], config)?;
+        let max_sessions = config.server.max_sessions;
+        let queues = workers.iter().map(|(kind, mailbox, _)| (*kind, *mailbox));
+        let schedule = Schedule::new(max_sessions, capabilities.voices.clone(), queues);
+
+        let (started, door) = std::sync::mpsc::sync_channel(1);
+        let run = move || {
+            let system = System::new();
+            system.block_on(async {
+                let start = |(_, _, worker)| Actor::start_in_arbiter(&Arbiter::new().handle(), |_| worker);
+                let scheduler = Scheduler::new(schedule, workers.into_iter().map(start).collect(), devices).start();
+                started.send(scheduler.recipient()).ok();
+            });
+            system.run()
+        };
+        std::thread::Builder::new().name("scheduler".into()).spawn(run).context("cannot start the scheduler")?;
+        let door = door.recv().context("cannot start the stage workers")?;
+        Ok(Self { capabilities: Arc::new(capabilities), door, max_sessions })
     }
 
     pub fn capabilities(&self) -> &Arc<Capabilities> {
@@ -35,17 +71,30 @@ impl Engine {
 
     /// Takes one of the server's session slots.
     pub async fn admit(&self) -> Result<Seat, Full> {
-        Err(Full { limit: 0 })
+        self.door.send(Admit).await.ok().flatten().ok_or(Full { limit: self.max_sessions })
     }
 }
 
 /// A session's slot. Dropping it cancels the session's jobs, and frees its cache and the slot.
-pub struct Seat {}
+pub struct Seat {
+    id: SeatId,
+    scheduler: Recipient<Request>,
+}
 
 impl Seat {
     /// Submissions and cancels take effect in the order of the calls.
-    pub fn submit(&self, _id: JobId, _job: Job, _results: Recipient<Progress>) {}
+    pub fn submit(&self, id: JobId, job: Job, results: Recipient<Progress>) {
+        self.scheduler.do_send(Request::Submit(Ticket { seat: self.id, job: id }, job, results));
+    }
 
     /// Harmless for a job that has ended.
-    pub fn cancel(&self, _id: JobId) {}
+    pub fn cancel(&self, id: JobId) {
+        self.scheduler.do_send(Request::Cancel(Ticket { seat: self.id, job: id }));
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.scheduler.do_send(Request::Leave(self.id));
+    }
 }

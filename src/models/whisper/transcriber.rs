@@ -36,6 +36,13 @@ pub struct Transcription<B: Backend> {
     phase: Phase<B>,
 }
 
+impl<B: Backend> Transcription<B> {
+    /// Whether it holds memory on the device.
+    pub fn has_begun(&self) -> bool {
+        matches!(self.phase, Phase::Encoding(_) | Phase::Decoding(_))
+    }
+}
+
 enum Phase<B: Backend> {
     Waiting,
     Encoding(Encoding<B>),

@@ -1,0 +1,170 @@
+//! One job's way through the stages, and when each of its tasks is due.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::job::{Clause, Delivery, Ending, Job, Report, Timings, Voice};
+use super::stage::{Codes, Kind, Product, Work};
+use crate::speech::{self, Clauses};
+
+/// A transcript may decide whether to stop talking, so it is due before any first sound.
+const VERDICT_DUE: Duration = Duration::from_millis(150);
+const FIRST_SOUND_DUE: Duration = Duration::from_millis(500);
+/// The next audio is due this long before the caller's playback would run dry.
+const PLAYBACK_MARGIN: Duration = Duration::from_millis(300);
+/// A brisk pace, to guess how long unspoken text will last.
+const SPEECH_PER_BYTE: Duration = Duration::from_millis(45);
+const READING_PER_TOKEN: Duration = Duration::from_millis(50);
+
+/// What a job wants done after a product.
+#[derive(Default)]
+pub struct Next {
+    pub reports: Vec<Report>,
+    pub work: Vec<Work>,
+    pub is_over: bool,
+}
+
+pub struct Course {
+    submitted: Instant,
+    /// How long its first result may take.
+    allowance: Duration,
+    /// The device time that it has had.
+    pub spent: Duration,
+    tokens: u32,
+    timings: Timings,
+    speech: Option<Speech>,
+}
+
+/// A spoken reply: tokens become clauses, clauses codes, and codes sound, all at once.
+struct Speech {
+    delivery: Delivery,
+    sample_rate: u32,
+    clauses: Clauses,
+    ending: Option<Ending>,
+    unsaid: VecDeque<speech::Clause>,
+    /// The length in bytes of the clause that the talker has.
+    talking: Option<usize>,
+    talked: Option<(Clause, Option<Codes>)>,
+    /// The samples that code2wav still has to make.
+    sounding: Option<usize>,
+    runs_dry: Option<Instant>,
+}
+
+impl Course {
+    pub fn begin(job: Job, voices: &[Voice], now: Instant) -> Result<(Self, Work), String> {
+        let mut speech = None;
+        let (allowance, work) = match job {
+            Job::Hear(utterance) => (VERDICT_DUE, Work::Hear(utterance)),
+            Job::WeighTurnEnd(messages) => (VERDICT_DUE, Work::WeighTurnEnd(messages)),
+            Job::Reply(reply) => {
+                if let Some(delivery) = reply.delivery {
+                    let voice = voices.get(delivery.voice).ok_or("this server has no such voice")?;
+                    speech = Some(Speech::new(delivery, voice.sample_rate));
+                }
+                (FIRST_SOUND_DUE, Work::Write(reply))
+            }
+        };
+        let timings = Timings::default();
+        Ok((Self { submitted: now, allowance, spent: Duration::ZERO, tokens: 0, timings, speech }, work))
+    }
+
+    pub fn speaks(&self) -> bool {
+        self.speech.is_some()
+    }
+
+    pub fn deadline(&self, kind: Kind) -> Instant {
+        // A job that needs far more than its allowance falls behind the clock, so it cannot starve the others.
+        let first = self.submitted + self.allowance + 2 * self.spent.saturating_sub(self.allowance);
+        let Some(speech) = &self.speech else { return first + READING_PER_TOKEN * self.tokens };
+        let mut due = speech.runs_dry.map_or(first, |dry| dry.checked_sub(PLAYBACK_MARGIN).unwrap_or(dry));
+        if kind < Kind::Code2wav {
+            let waiting = speech.talked.as_ref().map_or(0, |(clause, _)| clause.samples);
+            due += speech.length(speech.sounding.unwrap_or(0) + waiting);
+        }
+        if kind < Kind::Talker {
+            let bytes = speech.unsaid.iter().map(|clause| clause.text.len()).chain(speech.talking).sum::<usize>();
+            due += SPEECH_PER_BYTE * bytes as u32;
+        }
+        due
+    }
+
+    pub fn advance(&mut self, product: Product, now: Instant) -> Next {
+        let (mut next, age) = (Next::default(), now - self.submitted);
+        let last = |report| Next { reports: vec![report], work: Vec::new(), is_over: true };
+        if let Product::Token(_) = product {
+            self.tokens += 1;
+            self.timings.first_token.get_or_insert(age);
+        }
+        match (product, &mut self.speech) {
+            (Product::Heard(transcript), _) => return last(Report::Heard(transcript)),
+            (Product::TurnEnd(probability), _) => return last(Report::TurnEnd(probability)),
+            (Product::Failed(cause), _) => return last(Report::Failed(cause)),
+            (Product::Written(ending), None) => return last(Report::Finished(Ending { timings: self.timings, ..ending })),
+            (Product::Token(text), None) if !text.is_empty() => next.reports.push(Report::Text(text)),
+            (_, None) => {}
+            (product, Some(speech)) => {
+                speech.take(product, now, &mut next);
+                speech.hand_on(&mut next);
+                if speech.talking.is_some() {
+                    self.timings.first_clause.get_or_insert(age);
+                }
+                if speech.runs_dry.is_some() {
+                    self.timings.first_audio.get_or_insert(age);
+                }
+                let is_idle = speech.talking.is_none() && speech.sounding.is_none();
+                if let Some(ending) = speech.ending.take_if(|_| is_idle) {
+                    next.reports.push(Report::Finished(Ending { timings: self.timings, ..ending }));
+                    next.is_over = true;
+                }
+            }
+        }
+        next
+    }
+}
+
+impl Speech {
+    fn new(delivery: Delivery, sample_rate: u32) -> Self {
+        let (clauses, ending, unsaid, talking, talked, sounding, runs_dry) = Default::default();
+        Self { delivery, sample_rate, clauses, ending, unsaid, talking, talked, sounding, runs_dry }
+    }
+
+    fn length(&self, samples: usize) -> Duration {
+        Duration::from_secs_f64(samples as f64 / f64::from(self.sample_rate))
+    }
+
+    fn take(&mut self, product: Product, now: Instant, next: &mut Next) {
+        match product {
+            Product::Token(text) => self.unsaid.extend(self.clauses.push(&text)),
+            Product::Written(ending) => {
+                self.unsaid.extend(self.clauses.finish());
+                self.ending = Some(ending);
+            }
+            Product::Talked(clause, codes) => (self.talking, self.talked) = (None, Some((clause, codes))),
+            Product::Audio(samples) => {
+                self.runs_dry = Some(self.runs_dry.map_or(now, |dry| dry.max(now)) + self.length(samples.len()));
+                self.sounding = self.sounding.map(|left| left.saturating_sub(samples.len()));
+                next.reports.push(Report::Audio(samples));
+            }
+            Product::Sounded => self.sounding = None,
+            Product::Heard(_) | Product::TurnEnd(_) | Product::Failed(_) => {}
+        }
+    }
+
+    /// Gives code2wav and the talker their next clause, if they are free.
+    fn hand_on(&mut self, next: &mut Next) {
+        if let Some((clause, codes)) = self.talked.take_if(|_| self.sounding.is_none()) {
+            if let Some(codes) = codes {
+                self.sounding = Some(clause.samples);
+                next.work.push(Work::Sound { codes, voice: self.delivery.voice, opens_reply: self.runs_dry.is_none() });
+            }
+            next.reports.push(Report::Clause(clause));
+        }
+        if self.talking.is_none()
+            && self.talked.is_none()
+            && let Some(clause) = self.unsaid.pop_front()
+        {
+            self.talking = Some(clause.text.len());
+            next.work.push(Work::Talk { clause, delivery: self.delivery });
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! The scheduling policy: admission, queues, and earliest deadline first. It is told the time, and touches no tensor.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant};
+
+use super::course::Course;
+use super::job::{Job, Report, Voice};
+use super::stage::{Grant, Kind, Product, Products, SeatId, Ticket, Work};
+
+pub struct Schedule {
+    max_seats: usize,
+    voices: Vec<Voice>,
+    workers: Vec<Worker>,
+    /// With the thinker that holds the session's cache, once it has one.
+    seats: HashMap<SeatId, Option<usize>>,
+    next_seat: u64,
+    jobs: BTreeMap<Ticket, Course>,
+    /// For the sessions, in order.
+    pub reports: Vec<(Ticket, Report)>,
+}
+
+struct Worker {
+    kind: Kind,
+    mailbox: usize,
+    /// A task keeps its work until the worker's next grant takes it along.
+    tasks: BTreeMap<Ticket, Option<Work>>,
+    stop: Vec<Ticket>,
+    /// The sessions that it has worked for, and whether each has left.
+    served: BTreeMap<SeatId, bool>,
+    /// The task that its running step was granted for.
+    busy: Option<Ticket>,
+}
+
+impl Schedule {
+    /// Each worker is given by its stage and the most jobs that may wait for it.
+    pub fn new(max_seats: usize, voices: Vec<Voice>, workers: impl IntoIterator<Item = (Kind, usize)>) -> Self {
+        let worker = |(kind, mailbox)| {
+            let (tasks, stop, served) = Default::default();
+            Worker { kind, mailbox, tasks, stop, served, busy: None }
+        };
+        let workers = workers.into_iter().map(worker).collect();
+        let (seats, jobs, reports) = Default::default();
+        Self { max_seats, voices, workers, seats, next_seat: 0, jobs, reports }
+    }
+
+    pub fn admit(&mut self) -> Option<SeatId> {
+        (self.seats.len() < self.max_seats).then(|| {
+            self.next_seat += 1;
+            self.seats.insert(SeatId(self.next_seat), None);
+            SeatId(self.next_seat)
+        })
+    }
+
+    pub fn leave(&mut self, seat: SeatId) {
+        let tickets: Vec<Ticket> = self.jobs.keys().copied().filter(|ticket| ticket.seat == seat).collect();
+        tickets.into_iter().for_each(|ticket| self.cancel(ticket));
+        self.seats.remove(&seat);
+        for worker in &mut self.workers {
+            worker.served.entry(seat).and_modify(|has_left| *has_left = true);
+        }
+    }
+
+    pub fn submit(&mut self, ticket: Ticket, job: Job, now: Instant) {
+        let (course, work) = match Course::begin(job, &self.voices, now) {
+            Ok(begun) => begun,
+            Err(cause) => return self.reports.extend([(ticket, Report::Accepted), (ticket, Report::Failed(cause))]),
+        };
+        let has_room = |worker: usize| self.workers[worker].tasks.len() < self.workers[worker].mailbox;
+        // A reply cannot be refused in mid-sentence, so it holds its place at the talker from the start.
+        let talkers = self.workers.iter().filter(|worker| worker.kind == Kind::Talker);
+        let places = talkers.fold(0_usize, |places, worker| places.saturating_add(worker.mailbox));
+        let full = if !self.worker_for(ticket.seat, work.kind()).is_none_or(has_room) {
+            Some(work.kind())
+        } else {
+            (course.speaks() && self.jobs.values().filter(|job| job.speaks()).count() >= places).then_some(Kind::Talker)
+        };
+        if let Some(kind) = full {
+            return self.reports.push((ticket, Report::Refused(format!("the {} queue is full", kind.name()))));
+        }
+        self.reports.push((ticket, Report::Accepted));
+        self.jobs.insert(ticket, course);
+        self.assign(ticket, work);
+    }
+
+    pub fn cancel(&mut self, ticket: Ticket) {
+        self.jobs.remove(&ticket);
+        for worker in &mut self.workers {
+            if let Some(None) = worker.tasks.remove(&ticket) {
+                worker.stop.push(ticket);
+            }
+        }
+    }
+
+    /// The next step for a free device: the idle worker with the earliest deadline, and on a tie the later stage.
+    pub fn grant(&mut self) -> Option<(usize, Grant)> {
+        let jobs = &self.jobs;
+        let idle = self.workers.iter_mut().enumerate().filter(|(_, worker)| worker.busy.is_none());
+        let urgencies = idle.filter_map(|(index, worker)| {
+            let due = worker.tasks.keys().map(|ticket| jobs[ticket].deadline(worker.kind)).min()?;
+            Some(((due, Reverse(worker.kind)), index, worker))
+        });
+        let (_, index, worker) = urgencies.min_by_key(|(urgency, ..)| *urgency)?;
+
+        let mut run: Vec<Ticket> = worker.tasks.keys().copied().collect();
+        run.sort_by_cached_key(|ticket| jobs[ticket].deadline(worker.kind));
+        worker.busy = run.first().copied();
+        let forget = worker.served.iter().filter(|(_, has_left)| **has_left).map(|(seat, _)| *seat).collect();
+        worker.served.retain(|_, has_left| !*has_left);
+        worker.served.extend(run.iter().map(|ticket| (ticket.seat, false)));
+        let start = worker.tasks.iter_mut().filter_map(|(ticket, work)| Some((*ticket, work.take()?))).collect();
+        Some((index, Grant { stop: std::mem::take(&mut worker.stop), forget, start, run }))
+    }
+
+    /// A worker has finished the step that it was granted.
+    pub fn stepped(&mut self, worker: usize, products: Products, took: Duration, now: Instant) {
+        if let Some(job) = self.workers[worker].busy.take().and_then(|ticket| self.jobs.get_mut(&ticket)) {
+            job.spent += took;
+        }
+        for (ticket, product) in products {
+            // The job may have been cancelled while the step ran.
+            let Some(job) = self.jobs.get_mut(&ticket) else { continue };
+            if !matches!(product, Product::Token(_) | Product::Audio(_)) {
+                self.workers[worker].tasks.remove(&ticket);
+            }
+            let next = job.advance(product, now);
+            self.reports.extend(next.reports.into_iter().map(|report| (ticket, report)));
+            next.work.into_iter().for_each(|work| self.assign(ticket, work));
+            if next.is_over {
+                self.cancel(ticket);
+            }
+        }
+    }
+
+    /// A session stays with its thinker. Any other task goes to the worker with the fewest.
+    fn worker_for(&self, seat: SeatId, kind: Kind) -> Option<usize> {
+        let pool = (0..self.workers.len()).filter(|&worker| self.workers[worker].kind == kind);
+        if kind != Kind::Thinker {
+            return pool.min_by_key(|&worker| self.workers[worker].tasks.len());
+        }
+        let sessions = |worker: &usize| self.seats.values().filter(|thinker| **thinker == Some(*worker)).count();
+        self.seats.get(&seat).copied().flatten().or_else(|| pool.min_by_key(sessions))
+    }
+
+    fn assign(&mut self, ticket: Ticket, work: Work) {
+        let kind = work.kind();
+        let Some(worker) = self.worker_for(ticket.seat, kind) else {
+            self.cancel(ticket);
+            return self.reports.push((ticket, Report::Failed(format!("this server has no {}", kind.name()))));
+        };
+        if kind == Kind::Thinker {
+            self.seats.entry(ticket.seat).and_modify(|thinker| *thinker = Some(worker));
+        }
+        self.workers[worker].tasks.insert(ticket, Some(work));
+    }
+}
+
+#[cfg(test)]
+mod tests;

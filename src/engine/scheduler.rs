@@ -1,0 +1,94 @@
+//! The scheduler actor: a shell around [`Schedule`] that lends each free device to a worker for one step.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use actix::prelude::*;
+
+use super::job::{Job, Progress};
+use super::schedule::Schedule;
+use super::stage::{SeatId, Ticket};
+use super::worker::{Step, Stepped, Worker};
+use crate::compute::Backend;
+
+/// Sent past the mailbox's capacity, so that it keeps its order. A session has only a few jobs at a time.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub enum Request {
+    Submit(Ticket, Job, Recipient<Progress>),
+    Cancel(Ticket),
+    Leave(SeatId),
+}
+
+#[derive(Message)]
+#[rtype(result = "Option<super::Seat>")]
+pub struct Admit;
+
+pub struct Scheduler<B: Backend + Unpin> {
+    schedule: Schedule,
+    workers: Vec<Addr<Worker<B>>>,
+    free_devices: Vec<B>,
+    sessions: HashMap<SeatId, Recipient<Progress>>,
+}
+
+impl<B: Backend + Unpin> Scheduler<B> {
+    pub fn new(schedule: Schedule, workers: Vec<Addr<Worker<B>>>, devices: Vec<B>) -> Self {
+        Self { schedule, workers, free_devices: devices, sessions: HashMap::new() }
+    }
+
+    fn dispatch(&mut self, ctx: &Context<Self>) {
+        while let Some(device) = self.free_devices.pop() {
+            let Some((worker, grant)) = self.schedule.grant() else {
+                self.free_devices.push(device);
+                break;
+            };
+            self.workers[worker].do_send(Step { grant, device, worker, scheduler: ctx.address().recipient() });
+        }
+        for (ticket, report) in self.schedule.reports.drain(..) {
+            if let Some(session) = self.sessions.get(&ticket.seat) {
+                session.do_send(Progress { job: ticket.job, report });
+            }
+        }
+    }
+}
+
+impl<B: Backend + Unpin> Actor for Scheduler<B> {
+    type Context = Context<Self>;
+}
+
+impl<B: Backend + Unpin> Handler<Admit> for Scheduler<B> {
+    type Result = Option<super::Seat>;
+
+    fn handle(&mut self, _: Admit, ctx: &mut Context<Self>) -> Self::Result {
+        self.schedule.admit().map(|id| super::Seat { id, scheduler: ctx.address().recipient() })
+    }
+}
+
+impl<B: Backend + Unpin> Handler<Request> for Scheduler<B> {
+    type Result = ();
+
+    fn handle(&mut self, request: Request, ctx: &mut Context<Self>) {
+        match request {
+            Request::Submit(ticket, job, session) => {
+                self.sessions.insert(ticket.seat, session);
+                self.schedule.submit(ticket, job, Instant::now());
+            }
+            Request::Cancel(ticket) => self.schedule.cancel(ticket),
+            Request::Leave(seat) => {
+                self.sessions.remove(&seat);
+                self.schedule.leave(seat);
+            }
+        }
+        self.dispatch(ctx);
+    }
+}
+
+impl<B: Backend + Unpin> Handler<Stepped<B>> for Scheduler<B> {
+    type Result = ();
+
+    fn handle(&mut self, stepped: Stepped<B>, ctx: &mut Context<Self>) {
+        self.free_devices.push(stepped.device);
+        self.schedule.stepped(stepped.worker, stepped.products, stepped.took, Instant::now());
+        self.dispatch(ctx);
+    }
+}

@@ -1,0 +1,94 @@
+//! What the scheduler and a stage say to each other.
+
+use std::any::Any;
+
+use super::job::{Clause, Delivery, Ending, JobId, Message, Reply, Transcript, Utterance};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct SeatId(pub u64);
+
+/// Names a job across the server. A job has at most one task at each stage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Ticket {
+    pub seat: SeatId,
+    pub job: JobId,
+}
+
+/// In the order that a turn passes through them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Hearing,
+    Thinker,
+    Talker,
+    Code2wav,
+}
+
+impl Kind {
+    pub const ALL: [Self; 4] = [Self::Hearing, Self::Thinker, Self::Talker, Self::Code2wav];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Hearing => "hearing",
+            Self::Thinker => "thinker",
+            Self::Talker => "talker",
+            Self::Code2wav => "code2wav",
+        }
+    }
+}
+
+/// What a talker hands to its code2wav. It stays on the device, and only those two know its type.
+pub type Codes = Box<dyn Any + Send>;
+
+pub enum Work {
+    Hear(Utterance),
+    Write(Reply),
+    WeighTurnEnd(Vec<Message>),
+    Talk { clause: crate::speech::Clause, delivery: Delivery },
+    Sound { codes: Codes, voice: usize, opens_reply: bool },
+}
+
+impl Work {
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::Hear(_) => Kind::Hearing,
+            Self::Write(_) | Self::WeighTurnEnd(_) => Kind::Thinker,
+            Self::Talk { .. } => Kind::Talker,
+            Self::Sound { .. } => Kind::Code2wav,
+        }
+    }
+}
+
+/// All but `Token` and `Audio` end their task.
+pub enum Product {
+    Heard(Transcript),
+    TurnEnd(f32),
+    Token(String),
+    Written(Ending),
+    /// With no codes if there is nothing to say.
+    Talked(Clause, Option<Codes>),
+    Audio(Vec<f32>),
+    Sounded,
+    Failed(String),
+}
+
+pub type Products = Vec<(Ticket, Product)>;
+
+/// One worker's share of a model, on a device of type `B`.
+pub trait Stage<B>: Send {
+    fn start(&mut self, ticket: Ticket, work: Work) -> Result<(), String>;
+    /// Harmless for a task that has ended.
+    fn stop(&mut self, ticket: Ticket);
+    /// Drops whatever is kept for a session between its jobs.
+    fn forget(&mut self, _seat: SeatId) {}
+    /// Takes one short step for the first task, which is the most urgent, and for any others that can share it.
+    fn step(&mut self, device: &mut B, tasks: &[Ticket], products: &mut Products);
+}
+
+/// All that a worker has to know since its last step, in the order that it acts on it.
+#[derive(Default)]
+pub struct Grant {
+    pub stop: Vec<Ticket>,
+    pub forget: Vec<SeatId>,
+    pub start: Vec<(Ticket, Work)>,
+    pub run: Vec<Ticket>,
+}

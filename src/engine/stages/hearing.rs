@@ -1,0 +1,56 @@
+//! Whisper as a stage.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::WRONG_STAGE;
+use crate::compute::Backend;
+use crate::config;
+use crate::engine::stage::{Product, Products, Stage, Ticket, Work};
+use crate::models::whisper::{Transcriber, Transcription, Whisper};
+
+pub struct Hearing<B: Backend> {
+    transcriber: Transcriber<B>,
+    language: String,
+    batch: usize,
+    tasks: HashMap<Ticket, Transcription<B>>,
+}
+
+impl<B: Backend> Hearing<B> {
+    pub fn new(device: &mut B, whisper: Arc<Whisper<B>>, config: &config::Hearing) -> Self {
+        let batch = config.batch.get();
+        // Twice the batch, so that an urgent newcomer seldom costs another utterance its progress.
+        let transcriber = Transcriber::new(device, whisper, config.min_window_s.get(), 2 * batch);
+        Self { transcriber, language: config.language.to_lowercase(), batch, tasks: HashMap::new() }
+    }
+}
+
+impl<B: Backend> Stage<B> for Hearing<B> {
+    fn start(&mut self, ticket: Ticket, work: Work) -> Result<(), String> {
+        let Work::Hear(utterance) = work else { return Err(WRONG_STAGE.into()) };
+        let language = utterance.language.as_ref().unwrap_or(&self.language);
+        self.tasks.insert(ticket, self.transcriber.begin(utterance.samples, Some(language), utterance.prompt.as_deref()));
+        Ok(())
+    }
+
+    fn stop(&mut self, ticket: Ticket) {
+        if let Some(mut transcription) = self.tasks.remove(&ticket) {
+            self.transcriber.release(&mut transcription);
+        }
+    }
+
+    fn step(&mut self, device: &mut B, tasks: &[Ticket], products: &mut Products) {
+        let rank = |ticket: &Ticket| tasks.iter().position(|other| other == ticket);
+        let mut ranked: Vec<_> = self.tasks.iter_mut().collect();
+        ranked.sort_by_cached_key(|(ticket, _)| rank(ticket));
+        let mut transcriptions: Vec<_> = ranked.into_iter().map(|(_, transcription)| transcription).collect();
+        let (batch, rest) = transcriptions.split_at_mut(self.batch.min(tasks.len()));
+        let over_capacity = rest.iter_mut().filter(|transcription| transcription.has_begun()).skip(self.batch);
+        over_capacity.for_each(|transcription| self.transcriber.release(transcription));
+        self.transcriber.step(device, batch);
+        self.tasks.retain(|ticket, transcription| {
+            let transcript = self.transcriber.transcript(transcription);
+            transcript.map(|transcript| products.push((*ticket, Product::Heard(transcript)))).is_none()
+        });
+    }
+}

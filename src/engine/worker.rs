@@ -1,0 +1,87 @@
+//! A stage worker: an actor on a thread of its own, which computes only while the scheduler lends it a device.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::prelude::*;
+
+use super::stage::{Grant, Kind, Product, Products, Stage};
+
+/// Makes a stage with empty caches, around weights that all its workers share.
+pub type Recipe<B> = Arc<dyn Fn(&mut B) -> Box<dyn Stage<B>> + Send + Sync>;
+
+pub struct Worker<B> {
+    kind: Kind,
+    recipe: Recipe<B>,
+    stage: Box<dyn Stage<B>>,
+}
+
+/// A worker is sent its next step only after its last, so its mailbox never holds more than one.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Step<B: Send + 'static> {
+    pub grant: Grant,
+    pub device: B,
+    pub worker: usize,
+    pub scheduler: Recipient<Stepped<B>>,
+}
+
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Stepped<B: 'static> {
+    pub device: B,
+    pub worker: usize,
+    pub products: Products,
+    pub took: Duration,
+}
+
+impl<B> Worker<B> {
+    pub fn new(kind: Kind, recipe: Recipe<B>, device: &mut B) -> Self {
+        Self { kind, stage: recipe(device), recipe }
+    }
+
+    pub fn run(&mut self, grant: Grant, device: &mut B) -> Products {
+        let tickets = grant.run.clone();
+        let stage = &mut *self.stage;
+        catch_unwind(AssertUnwindSafe(|| carry_out(grant, stage, device))).unwrap_or_else(|_| {
+            // A fault costs this worker's tasks and caches, not the server.
+            self.stage = (self.recipe)(device);
+            let cause = format!("the {} failed; the server's log has the cause", self.kind.name());
+            tickets.into_iter().map(|ticket| (ticket, Product::Failed(cause.clone()))).collect()
+        })
+    }
+}
+
+fn carry_out<B>(grant: Grant, stage: &mut dyn Stage<B>, device: &mut B) -> Products {
+    let Grant { stop, forget, start, mut run } = grant;
+    let mut products = Products::new();
+    stop.into_iter().for_each(|ticket| stage.stop(ticket));
+    forget.into_iter().for_each(|seat| stage.forget(seat));
+    for (ticket, work) in start {
+        if let Err(cause) = stage.start(ticket, work) {
+            products.push((ticket, Product::Failed(cause)));
+            run.retain(|other| *other != ticket);
+        }
+    }
+    if !run.is_empty() {
+        stage.step(device, &run, &mut products);
+    }
+    products
+}
+
+impl<B: 'static> Actor for Worker<B> {
+    type Context = Context<Self>;
+}
+
+impl<B: Send + 'static> Handler<Step<B>> for Worker<B> {
+    type Result = ();
+
+    fn handle(&mut self, step: Step<B>, _: &mut Context<Self>) {
+        let Step { grant, mut device, worker, scheduler } = step;
+        let began = Instant::now();
+        let products = self.run(grant, &mut device);
+        tracing::trace!(stage = self.kind.name(), took = ?began.elapsed(), "step");
+        scheduler.do_send(Stepped { device, worker, products, took: began.elapsed() });
+    }
+}
