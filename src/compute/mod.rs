@@ -21,7 +21,7 @@ mod tests;
 
 pub use cpu::Cpu;
 pub use ops::*;
-pub use pages::{Layout, OutOfPages, PAGE_TOKENS, PageTable, Pages};
+pub use pages::{Layout, PAGE_TOKENS, PageTable, Pages};
 #[cfg(test)]
 pub use reference::Reference;
 

@@ -4,5 +4,7 @@ mod encoder;
 mod files;
 pub mod hub;
 pub mod llama;
+#[cfg(test)]
+pub mod parity;
 pub mod vits;
 pub mod whisper;

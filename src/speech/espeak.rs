@@ -44,7 +44,7 @@ impl Espeak {
                 continue;
             }
             let text: String =
-                words.iter().flat_map(|word| [&word.core, if word.dotted { ". " } else { " " }]).collect();
+                words.iter().flat_map(|word| [word.core.as_str(), if word.dotted { ". " } else { " " }]).collect();
             // Doubled square brackets would switch it to reading phoneme names.
             let ipa = self.ipa(&text.replace(['[', ']'], " "))?;
             if ipa.is_empty() {

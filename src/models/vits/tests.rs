@@ -1,1 +1,49 @@
+use super::*;
+use crate::compute::Cpu;
+use crate::media::read_audio;
+use crate::models::parity::{cpu, fixture, recorded};
 
+const PLAIN: Manner = Manner { speed: 1.0, noise: 0.0, seed: 0 };
+
+fn load(cpu: &mut Cpu, voice: &str) -> Vits<Cpu> {
+    Vits::load(cpu, &Checkpoint::open("rhasspy/piper-voices").unwrap(), voice).unwrap()
+}
+
+fn frames(cpu: &mut Cpu, vits: &Vits<Cpu>, symbols: &str, manner: Manner) -> Frames<Cpu> {
+    let scratch = &mut Scratch::default();
+    let mut frames = vits.begin(cpu, &symbols.chars().collect::<Vec<_>>(), manner, scratch);
+    while !vits.refine(cpu, &mut frames, scratch) {}
+    frames
+}
+
+#[test]
+fn speech_equals_that_of_onnxruntime_and_chunks_equal_the_whole() {
+    let (cpu, scratch) = (&mut cpu(), &mut Scratch::default());
+    for (voice, symbols) in recorded("voices").as_object().unwrap() {
+        let vits = load(cpu, voice);
+        let frames = frames(cpu, &vits, symbols.as_str().unwrap(), PLAIN);
+        let whole = vits.sound(cpu, &frames, 0..frames.count(), scratch);
+        let expected = read_audio(&fixture(&format!("{voice}.wav")), vits.sample_rate()).unwrap();
+        assert_eq!(whole.len(), expected.len(), "{voice}");
+        let error: f32 = whole.iter().zip(&expected).map(|(got, expected)| (got - expected).powi(2)).sum();
+        let decibels = 10.0 * (expected.iter().map(|sample| sample * sample).sum::<f32>() / error).log10();
+        assert!(decibels > 45.0, "{voice}: the difference is only {decibels} dB down");
+
+        let cuts = [0, 1, 8, 21, frames.count() - 1, frames.count()];
+        let chunks: Vec<f32> = cuts.windows(2).flat_map(|cut| vits.sound(cpu, &frames, cut[0]..cut[1], scratch)).collect();
+        assert!(chunks == whole, "{voice}");
+    }
+}
+
+#[test]
+fn speed_scales_the_length_and_unknown_symbols_take_no_time() {
+    let cpu = &mut cpu();
+    let (vits, symbols) = (load(cpu, "en_US-ljspeech-medium"), "ɡˈʊd 🙂mˈɔːɹnɪŋ.");
+    let plain = frames(cpu, &vits, symbols, PLAIN);
+    assert_eq!(plain.symbol_ends[5], plain.symbol_ends[4]);
+    assert!(plain.symbol_ends.is_sorted() && plain.symbol_ends[symbols.chars().count() - 1] <= plain.count());
+    for speed in [0.5, 1.5] {
+        let count = frames(cpu, &vits, symbols, Manner { speed, ..PLAIN }).count();
+        assert!((count as f32 * speed - plain.count() as f32).abs() < 1.0);
+    }
+}
