@@ -6,7 +6,7 @@ use std::time::Duration;
 pub use crate::models::llama::{Message, Role};
 pub use crate::models::whisper::Transcript;
 
-/// Names a job within its session. The session picks it, and never uses one twice.
+/// Names a job within its session. The session picks it, and gives no two jobs the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct JobId(pub u64);
 
@@ -28,6 +28,8 @@ pub struct Utterance {
     pub language: Option<String>,
     /// Text that is likely to come before this speech, as a hint for spelling.
     pub prompt: Option<String>,
+    /// The first words are enough, and soon is better than exact.
+    pub is_glimpse: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -71,7 +73,7 @@ pub struct Progress {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Report {
     Accepted,
-    /// A stage's queue is full. Nothing was done, and the same job may be submitted again under a new id.
+    /// A stage's queue is full. Nothing was done, and the same job may be submitted again.
     Refused(String),
     Heard(Transcript),
     /// The probability that the user has finished.

@@ -72,7 +72,7 @@ impl<B: Backend> Pipeline<B> {
         let (pool, whisper) = ((settings.workers, settings.mailbox.get()), Arc::new(whisper));
         let make = move |device: &mut B| Hearing::new(device, Arc::clone(&whisper), &settings);
         let hum: Arc<[f32]> = (0..MODEL_RATE).map(|n| 0.01 * (n as f32 * 0.05).sin()).collect();
-        let work = || Work::Hear(Utterance { samples: Arc::clone(&hum), language: None, prompt: None });
+        let work = || Work::Hear(Utterance { samples: Arc::clone(&hum), language: None, prompt: None, is_glimpse: false });
         self.add(device, pool, make, work)
     }
 

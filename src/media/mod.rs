@@ -1,5 +1,6 @@
 //! Audio as bytes, files and features. Samples are mono `f32`, with full scale at ±1.
 
+mod echo;
 mod encoding;
 mod file;
 mod mel;
@@ -8,6 +9,7 @@ mod vad;
 
 use std::path::PathBuf;
 
+pub use echo::Echo;
 pub use encoding::Encoding;
 pub use file::{decode_audio, read_audio, wav_bytes};
 pub use mel::Mel;

@@ -27,7 +27,8 @@ fn speech_equals_that_of_onnxruntime_and_chunks_equal_the_whole() {
         assert_eq!(whole.len(), expected.len(), "{voice}");
         let error: f32 = whole.iter().zip(&expected).map(|(got, expected)| (got - expected).powi(2)).sum();
         let decibels = 10.0 * (expected.iter().map(|sample| sample * sample).sum::<f32>() / error).log10();
-        assert!(decibels > 45.0, "{voice}: the difference is only {decibels} dB down");
+        // The text encoder keeps its keys and values in f16. With those exact, only the fixture's own rounding is left.
+        assert!(decibels > 40.0, "{voice}: the difference is only {decibels} dB down");
 
         let cuts = [0, 1, 8, 21, frames.count() - 1, frames.count()];
         let chunks: Vec<f32> = cuts.windows(2).flat_map(|cut| vits.sound(cpu, &frames, cut[0]..cut[1], scratch)).collect();

@@ -1,0 +1,73 @@
+//! Between the wire's audio formats and samples.
+
+use crate::config;
+use crate::media::{Encoding, MODEL_RATE, Resampler, resample, wav_bytes};
+use crate::protocol::{Code, Codec, Error, InputFormat, OutputFormat};
+
+pub fn encoding(codec: Codec) -> Encoding {
+    match codec {
+        Codec::Pcm16 | Codec::Wav => Encoding::Pcm16,
+        Codec::F32 => Encoding::F32,
+        Codec::Ulaw => Encoding::Ulaw,
+        Codec::Alaw => Encoding::Alaw,
+    }
+}
+
+/// The format of a packet that may name its own. G.711 is telephone audio unless it says otherwise.
+pub fn input_format(session: InputFormat, codec: Option<Codec>, rate: Option<u32>) -> InputFormat {
+    let is_g711 = |codec| matches!(codec, Codec::Ulaw | Codec::Alaw);
+    let codec = codec.unwrap_or(session.codec);
+    InputFormat { codec, rate: rate.unwrap_or(if is_g711(codec) && !is_g711(session.codec) { 8000 } else { session.rate }) }
+}
+
+pub fn check_rate(rate: u32) -> Result<(), Error> {
+    match rate {
+        8000..=192_000 => Ok(()),
+        _ => Err(Error::new(Code::UnsupportedAudioFormat, crate::media::MediaError::Rate(rate).to_string())),
+    }
+}
+
+/// Samples at the format's own rate.
+pub fn decode(bytes: &[u8], format: InputFormat, config: &config::Session) -> Result<Vec<f32>, Error> {
+    check_rate(format.rate)?;
+    let (encoding, limit) = (encoding(format.codec), config.max_turn_s.get());
+    if (bytes.len() / encoding.sample_bytes()) as u64 > u64::from(limit) * u64::from(format.rate) {
+        return Err(Error::new(Code::InputBackpressure, format!("the audio is longer than a turn's limit of {limit} s")));
+    }
+    encoding.decode(bytes).map_err(|cause| Error::new(Code::BadAudio, cause.to_string()).at("audio"))
+}
+
+/// A whole recording, at the models' rate.
+pub fn decode_recording(bytes: &[u8], format: InputFormat, config: &config::Session) -> Result<Vec<f32>, Error> {
+    resample(&decode(bytes, format, config)?, format.rate, MODEL_RATE)
+        .map_err(|cause| Error::new(Code::UnsupportedAudioFormat, cause.to_string()))
+}
+
+/// Converts one reply's audio, chunk by chunk.
+pub struct Encoder {
+    resampler: Resampler,
+    pub codec: Codec,
+    pub rate: u32,
+}
+
+impl Encoder {
+    pub fn new(voice_rate: u32, format: OutputFormat) -> Result<Self, Error> {
+        let rate = format.rate.unwrap_or(voice_rate);
+        let resampler = Resampler::new(voice_rate, rate);
+        let resampler = resampler.map_err(|cause| Error::new(Code::UnsupportedAudioFormat, cause.to_string()))?;
+        Ok(Self { resampler, codec: format.codec, rate })
+    }
+
+    /// `None` ends the reply, and gives what the resampler held back.
+    pub fn encode(&mut self, samples: Option<&[f32]>) -> Vec<u8> {
+        let mut converted = Vec::new();
+        match samples {
+            Some(samples) => self.resampler.push(samples, &mut converted),
+            None => self.resampler.flush(&mut converted),
+        }
+        match self.codec {
+            Codec::Wav if !converted.is_empty() => wav_bytes(&converted, self.rate),
+            codec => encoding(codec).encode(&converted),
+        }
+    }
+}

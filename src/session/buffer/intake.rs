@@ -1,0 +1,243 @@
+//! The append buffer's state machine. Every command passes through it, so that the session gets them in one order.
+//!
+//! It hands on one input at a time. While the session waits for a verdict or for the scheduler, audio waits here.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::packetizer::Reservation;
+use super::stream::Stream;
+use crate::config;
+use crate::engine::Capabilities;
+use crate::media::{MODEL_RATE, Vad};
+use crate::protocol::{Append, Code, Codec, Command, Error, Mode, Request, Settings};
+use crate::session::audio;
+use crate::session::input::{Input, Receipt, SAMPLES_PER_MS};
+use crate::session::settings::{check, detection};
+
+/// The strict contract's frame: 80 ms.
+const STRICT_FRAME: usize = 1280;
+/// An offer holds about a second, so that a cancel never waits behind much.
+const OFFER_SAMPLES: usize = 16_384;
+/// A turn cannot still be open this long after its last speech.
+const LONGEST_PAUSE: u64 = 10_000 * SAMPLES_PER_MS;
+const NETWORK_JITTER: Duration = Duration::from_millis(150);
+
+pub struct Intake {
+    config: Arc<config::Session>,
+    capabilities: Arc<Capabilities>,
+    settings: Settings,
+    stream: Stream,
+    /// Commands that wait for the audio before them, and whatever came after those.
+    queue: VecDeque<Request>,
+    offered: Vec<Reservation>,
+    session_is_ready: bool,
+    stall: Stall,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stall {
+    Unarmed,
+    At(Instant),
+    Due,
+}
+
+impl Intake {
+    pub fn new(settings: Settings, config: Arc<config::Session>, capabilities: Arc<Capabilities>) -> Self {
+        let (stream, queue, offered) = (Stream::new(), VecDeque::new(), Vec::new());
+        Self { config, capabilities, settings, stream, queue, offered, session_is_ready: true, stall: Stall::Unarmed }
+    }
+
+    /// Takes a client's command, and gives it straight back if it need not wait its turn.
+    pub fn push(&mut self, request: Request, now: Instant) -> Option<Input> {
+        // Cancels pass audio, but never another command: they may be meant for the response that it asks for.
+        let only_audio_waits = self.queue.is_empty();
+        match &request.command {
+            Command::Heartbeat | Command::AckEvents { .. } => return Some(Input::Passing(request)),
+            Command::CancelResponse { .. }
+            | Command::ClearOutput { .. }
+            | Command::AckPlayback(_)
+            | Command::TruncateItem { .. }
+                if only_audio_waits =>
+            {
+                return Some(Input::Passing(request));
+            }
+            Command::BargeIn | Command::CancelInput if only_audio_waits && !self.session_is_ready => {
+                self.stream.clear();
+            }
+            _ => {}
+        }
+        self.queue.push_back(request);
+        self.take_audio(now);
+        None
+    }
+
+    pub fn receive(&mut self, receipt: Receipt) {
+        match receipt {
+            Receipt::Taken(count) => {
+                self.offered.iter().take(count).for_each(|&taken| self.stream.packetizer.commit(taken));
+                if let Some(&refused) = self.offered.get(count) {
+                    self.stream.packetizer.roll_back(refused);
+                }
+                self.offered.clear();
+                self.stream.release();
+            }
+            Receipt::Ready => self.session_is_ready = true,
+        }
+    }
+
+    /// Whether nothing is waiting that could move on.
+    pub fn is_drained(&self) -> bool {
+        self.queue.is_empty() && !self.has_whole_unit()
+    }
+
+    /// When [`Self::next`] has something to do without being sent anything.
+    pub fn deadline(&self) -> Option<Instant> {
+        match self.stall {
+            Stall::At(deadline) if self.session_is_ready => Some(deadline),
+            _ => None,
+        }
+    }
+
+    pub fn next(&mut self, now: Instant) -> Option<Input> {
+        let input = self.session_is_ready.then(|| self.prepare(now)).flatten()?;
+        self.session_is_ready = false;
+        Some(input)
+    }
+
+    fn prepare(&mut self, now: Instant) -> Option<Input> {
+        self.take_audio(now);
+        if self.has_whole_unit() {
+            return Some(self.offer(false));
+        }
+        let Some(request) = self.queue.pop_front() else { return self.report_stall(now) };
+        let refusal = |error| Input::Request(Request { event_id: request.event_id.clone(), command: Command::Refuse(error) });
+        match request.command {
+            Command::Update(patch) => {
+                let settings = self.settings.patched(*patch);
+                Some(check(&settings, &self.capabilities).map_or_else(refusal, |()| {
+                    self.settings = settings.clone();
+                    Input::Settings(settings.into())
+                }))
+            }
+            Command::Commit(_) => {
+                self.stream.flush();
+                if self.is_strict() && !self.emits() && self.stream.packetizer.holds(STRICT_FRAME + 1) {
+                    let message = "a commit may hold one frame of 1280 samples at most; longer input needs native mode";
+                    return Some(refusal(Error::new(Code::CommitTooLong, message)));
+                }
+                if self.stream.packetizer.is_empty() {
+                    self.stall = Stall::Unarmed;
+                    return Some(Input::Request(request));
+                }
+                self.queue.push_front(request);
+                Some(self.offer(!self.stream.packetizer.holds(self.unit() + 1)))
+            }
+            Command::ClearInput | Command::BargeIn | Command::CancelInput => {
+                self.stream.clear();
+                self.stall = Stall::Unarmed;
+                Some(Input::Request(request))
+            }
+            _ => Some(Input::Request(request)),
+        }
+    }
+
+    /// Moves the appends at the head of the queue into the stream. A bad one stays there, as its refusal.
+    fn take_audio(&mut self, now: Instant) {
+        while let Some(Request { command: Command::Append(append), .. }) = self.queue.front_mut() {
+            let append = std::mem::take(append);
+            match self.append(append, now) {
+                Ok(()) => drop(self.queue.pop_front()),
+                Err(error) => self.queue[0].command = Command::Refuse(error),
+            }
+        }
+    }
+
+    fn append(&mut self, append: Append, now: Instant) -> Result<(), Error> {
+        let format = audio::input_format(self.settings.input_format, append.codec, append.rate);
+        if self.is_strict() {
+            self.check_strictly(&append.audio, format.codec, format.rate)?;
+        }
+        let bad_packet = |error: Error| Error { code: if self.is_strict() { Code::BadPacket } else { error.code }, ..error };
+        let samples = audio::decode(&append.audio, format, &self.config).map_err(bad_packet)?;
+        self.stream.append(&samples, format.rate, append.hints)?;
+
+        let end = self.stream.packetizer.pending().end;
+        let was_speaking = self.stream.last_speech.is_some_and(|speech| end - speech < LONGEST_PAUSE);
+        self.stall = detection(&self.settings).filter(|_| was_speaking).map_or(Stall::Unarmed, |detection| {
+            let pause = Duration::from_millis(detection.semantic.map_or(detection.silence_ms.into(), |_| 1000));
+            // The next packet may be as long as this one, and takes as long to record.
+            let packet = Duration::from_secs_f64((samples.len() as f64 / f64::from(format.rate)).min(1.0));
+            Stall::At(now + pause + packet + NETWORK_JITTER)
+        });
+        Ok(())
+    }
+
+    /// Integer formats are converted first, so for them only the length counts.
+    fn check_strictly(&self, audio: &[u8], codec: Codec, rate: u32) -> Result<(), Error> {
+        let samples = (audio.len() / audio::encoding(codec).sample_bytes()) as u64 * u64::from(MODEL_RATE);
+        let samples = samples.div_ceil(rate.max(1).into());
+        let fault = if self.settings.unit_ms != 80 {
+            format!("this server takes frames of 80 ms, and the session's are {} ms", self.settings.unit_ms)
+        } else if codec == Codec::F32 && rate != MODEL_RATE {
+            format!("this server takes pcm_f32le at 16000 Hz, and the packet is at {rate} Hz")
+        } else if samples > STRICT_FRAME as u64 {
+            format!("a packet may hold one frame of 1280 samples at most, and this one has {samples}")
+        } else if !self.emits() && self.stream.packetizer.holds((self.config.max_turn_s.get() as usize) * MODEL_RATE as usize) {
+            "the buffer is full; clear it".into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(Code::BadPacket, fault).at("audio"))
+    }
+
+    /// Flushes the last partial unit, and then tells the session.
+    fn report_stall(&mut self, now: Instant) -> Option<Input> {
+        if matches!(self.stall, Stall::At(deadline) if deadline <= now) {
+            self.stall = if self.emits() { Stall::Due } else { Stall::Unarmed };
+        }
+        if self.stall != Stall::Due {
+            return None;
+        }
+        self.stream.flush();
+        if !self.stream.packetizer.is_empty() {
+            return Some(self.offer(false));
+        }
+        self.stall = Stall::Unarmed;
+        Some(Input::Stalled)
+    }
+
+    /// Reserves at least one unit, whole or not.
+    fn offer(&mut self, is_final: bool) -> Input {
+        let (size, mut units) = (self.unit(), Vec::new());
+        while units.is_empty() || (self.has_whole_unit() && units.len() * size < OFFER_SAMPLES) {
+            let (reservation, payload) = self.stream.packetizer.reserve(size);
+            self.offered.push(reservation);
+            units.push(self.stream.unit(payload, is_final));
+        }
+        Input::Units(units)
+    }
+
+    fn is_strict(&self) -> bool {
+        self.config.strict_packets && self.settings.conduct.decisions
+    }
+
+    /// Under the strict contract, only a commit releases audio outside native mode.
+    fn emits(&self) -> bool {
+        !self.is_strict() || self.settings.mode == Mode::Native
+    }
+
+    fn has_whole_unit(&self) -> bool {
+        self.emits() && self.stream.packetizer.holds(self.unit())
+    }
+
+    fn unit(&self) -> usize {
+        match self.settings.mode {
+            Mode::Native => self.settings.unit_ms as usize * SAMPLES_PER_MS as usize,
+            _ if self.is_strict() => STRICT_FRAME,
+            // As short as can be, since a unit's length is added to every turn's latency.
+            _ => Vad::FRAME,
+        }
+    }
+}

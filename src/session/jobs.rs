@@ -1,0 +1,89 @@
+//! A session's jobs in the engine. One that the scheduler refuses is submitted again, and a cancelled one says no more.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use crate::engine::{Job, JobId, Report};
+
+const RETRY: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Order {
+    Submit(JobId, Job),
+    Cancel(JobId),
+}
+
+#[derive(Default)]
+pub struct Jobs {
+    live: BTreeMap<JobId, State>,
+    count: u64,
+    /// For the engine, in order.
+    pub orders: Vec<Order>,
+}
+
+enum State {
+    Submitted(Job),
+    Refused(Job, Instant),
+    Running,
+}
+
+impl Jobs {
+    pub fn submit(&mut self, job: Job) -> JobId {
+        self.count += 1;
+        let id = JobId(self.count);
+        self.live.insert(id, State::Submitted(job.clone()));
+        self.orders.push(Order::Submit(id, job));
+        id
+    }
+
+    /// Every job that has been submitted has this id or a smaller one.
+    pub fn latest(&self) -> JobId {
+        JobId(self.count)
+    }
+
+    pub fn cancel(&mut self, id: JobId) {
+        if self.live.remove(&id).is_some() {
+            self.orders.push(Order::Cancel(id));
+        }
+    }
+
+    /// Passes a report on if it is a result of a job that is still wanted.
+    pub fn filter(&mut self, id: JobId, report: Report, now: Instant) -> Option<Report> {
+        let state = self.live.remove(&id)?;
+        let (state, result) = match (report, state) {
+            (Report::Refused(_), State::Submitted(job)) => (State::Refused(job, now + RETRY), None),
+            (Report::Accepted | Report::Refused(_), _) => (State::Running, None),
+            (report @ (Report::Text(_) | Report::Clause(_) | Report::Audio(_)), _) => (State::Running, Some(report)),
+            (last, _) => return Some(last),
+        };
+        self.live.insert(id, state);
+        result
+    }
+
+    pub fn next_retry(&self) -> Option<Instant> {
+        self.refused().map(|(_, due)| due).min()
+    }
+
+    /// Whether the scheduler has no room for this session's audio.
+    pub fn hearing_is_refused(&self) -> bool {
+        self.refused().any(|(job, _)| matches!(job, Job::Hear(_)))
+    }
+
+    fn refused(&self) -> impl Iterator<Item = (&Job, Instant)> {
+        self.live.values().filter_map(|state| match state {
+            State::Refused(job, due) => Some((job, *due)),
+            State::Submitted(_) | State::Running => None,
+        })
+    }
+
+    pub fn retry(&mut self, now: Instant) {
+        for (id, state) in &mut self.live {
+            if let State::Refused(job, due) = state
+                && *due <= now
+            {
+                self.orders.push(Order::Submit(*id, job.clone()));
+                *state = State::Submitted(job.clone());
+            }
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! How much of a spoken reply the caller has heard.
+
+use std::time::{Duration, Instant};
+
+use crate::engine::Clause;
+use crate::protocol::{HistoryPolicy, Playback, ResponseIds, TextMark};
+
+pub struct Spoken {
+    pub ids: ResponseIds,
+    rate: u64,
+    pub text: String,
+    /// Where each word ends: in bytes of the text, and in milliseconds.
+    words: Vec<(usize, u64)>,
+    samples: u64,
+    /// When a player that never pauses reaches the end of what has been sent.
+    runs_dry: Option<Instant>,
+    /// All of its text has been spoken and sent.
+    pub is_whole: bool,
+    /// The client's own account: what it has played, and what it has committed to having played.
+    acked: Option<(u64, u64)>,
+    truncated_at: Option<u64>,
+    /// The playback clock at the moment that the reply was stopped.
+    stopped_at: Option<u64>,
+}
+
+impl Spoken {
+    pub fn new(ids: ResponseIds, rate: u32) -> Self {
+        let (text, words, samples, runs_dry, is_whole, acked, truncated_at, stopped_at) = Default::default();
+        Self { ids, rate: rate.into(), text, words, samples, runs_dry, is_whole, acked, truncated_at, stopped_at }
+    }
+
+    pub fn sent_ms(&self) -> u64 {
+        self.samples * 1000 / self.rate
+    }
+
+    pub fn add_clause(&mut self, clause: &Clause) {
+        let ms = |sample_end: usize| (self.samples + sample_end as u64) * 1000 / self.rate;
+        let words: Vec<_> = clause.words.iter().map(|word| (self.text.len() + word.text_end, ms(word.sample_end))).collect();
+        self.words.extend(words);
+        self.text += &clause.text;
+    }
+
+    /// Gives the words that end in the new audio. A player cannot start on it before `earliest`.
+    pub fn add_audio(&mut self, samples: usize, earliest: Instant) -> Vec<TextMark> {
+        let before = self.sent_ms();
+        self.samples += samples as u64;
+        let length = Duration::from_millis(self.sent_ms() - before);
+        self.runs_dry = Some(self.runs_dry.map_or(earliest, |dry| dry.max(earliest)) + length);
+        let ended = self.words.iter().filter(|(_, ms)| (before + 1..=self.sent_ms()).contains(ms));
+        ended.map(|&(end, audio_end_ms)| TextMark { text_chars: self.prefix(end).chars().count(), audio_end_ms }).collect()
+    }
+
+    fn prefix(&self, end: usize) -> &str {
+        self.text.get(..end).unwrap_or(&self.text)
+    }
+
+    /// When it will fall silent, or did, unless it has been stopped.
+    pub fn ends(&self) -> Option<Instant> {
+        self.runs_dry.filter(|_| self.stopped_at.is_none() && self.truncated_at.is_none())
+    }
+
+    pub fn is_audible(&self, now: Instant) -> bool {
+        self.ends().is_some_and(|end| end > now)
+    }
+
+    fn clock_ms(&self, now: Instant) -> u64 {
+        let unplayed = self.runs_dry.map_or(Duration::ZERO, |dry| dry.saturating_duration_since(now));
+        self.stopped_at.unwrap_or(self.sent_ms().saturating_sub(unplayed.as_millis() as u64))
+    }
+
+    pub fn stop(&mut self, now: Instant) {
+        self.stopped_at = Some(self.clock_ms(now));
+    }
+
+    /// Positions only grow, and never past what was sent or where the reply was truncated.
+    pub fn acknowledge(&mut self, played_ms: u64, committed_ms: u64, now: Instant) {
+        let limit = self.truncated_at.unwrap_or(self.sent_ms());
+        let (played, committed) = self.acked.unwrap_or_default();
+        let (played, committed) = (played.max(played_ms).min(limit), committed.max(committed_ms).min(limit));
+        // A client that repeats one position, for instance because it rounds down, must not stay audible for ever.
+        if self.acked.is_none_or(|(before, _)| played > before) {
+            let unplayed = Duration::from_millis(self.sent_ms() - played);
+            self.runs_dry = self.runs_dry.map(|_| now + unplayed);
+        }
+        self.acked = Some((played, committed));
+    }
+
+    /// Nothing past this point was or will be heard. Gives the point, clamped.
+    pub fn truncate(&mut self, audio_end_ms: u64, now: Instant) -> u64 {
+        let end = audio_end_ms.min(self.truncated_at.unwrap_or(self.sent_ms()));
+        self.truncated_at = Some(end);
+        self.acknowledge(end, end, now);
+        end
+    }
+
+    pub fn cursor(&self) -> Playback {
+        let (played_ms, committed_ms) = self.acked.unwrap_or_default();
+        Playback { sent_ms: self.sent_ms(), played_ms, committed_ms }
+    }
+
+    /// The client's account if it gave one, and otherwise the clock's.
+    pub fn heard_ms(&self, policy: HistoryPolicy, now: Instant) -> u64 {
+        match (self.acked, policy) {
+            (Some((_, committed)), _) => committed,
+            (None, HistoryPolicy::AllOnDone) if self.stopped_at.is_none() => self.sent_ms(),
+            (None, _) => self.clock_ms(now),
+        }
+    }
+
+    /// The words that were heard to their end.
+    pub fn heard(&self, policy: HistoryPolicy, now: Instant) -> &str {
+        let ms = self.heard_ms(policy, now);
+        match self.words.partition_point(|&(_, end_ms)| end_ms <= ms) {
+            count if count == self.words.len() && self.is_whole => &self.text,
+            0 => "",
+            count => self.prefix(self.words[count - 1].0),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::WordMark;
+
+    /// "One, two, three." with a word ending on each second, and all of it sent at `start`.
+    fn spoken(start: Instant) -> Spoken {
+        let mut spoken = Spoken::new(ResponseIds { response_id: "r".into(), item_id: "i".into() }, 1000);
+        let words = [(4, 1000), (9, 2000), (16, 3000)].map(|(text_end, sample_end)| WordMark { text_end, sample_end });
+        spoken.add_clause(&Clause { text: "One, two, three.".into(), words: words.into(), samples: 3200 });
+        spoken.add_audio(3200, start);
+        spoken.is_whole = true;
+        spoken
+    }
+
+    #[test]
+    fn the_clock_says_what_was_heard_until_the_client_does() {
+        let start = Instant::now();
+        let (mut spoken, policy, at) = (spoken(start), HistoryPolicy::AllOnDone, |ms| start + Duration::from_millis(ms));
+        assert_eq!(spoken.heard(policy, at(10)), "One, two, three.");
+        assert_eq!(spoken.heard(HistoryPolicy::PlaybackClock, at(10)), "");
+        spoken.stop(at(1500));
+        assert_eq!(spoken.heard(policy, at(9000)), "One,");
+        assert_eq!(spoken.truncate(2100, at(9000)), 2100);
+        assert_eq!(spoken.heard(policy, at(9000)), "One, two,");
+
+        spoken.acknowledge(3200, 3200, at(9000));
+        assert_eq!(spoken.truncate(99_000, at(9000)), 2100);
+        assert_eq!(spoken.heard(policy, at(9000)), "One, two,");
+    }
+
+    #[test]
+    fn acknowledgements_set_the_clock() {
+        let start = Instant::now();
+        let (mut spoken, at) = (spoken(start), |ms| start + Duration::from_millis(ms));
+        spoken.acknowledge(1000, 1000, at(3000));
+        assert!(spoken.is_audible(at(5000)));
+        spoken.acknowledge(1000, 1000, at(5000));
+        assert!(!spoken.is_audible(at(5300)));
+    }
+}

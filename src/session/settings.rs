@@ -1,0 +1,73 @@
+//! Whether this server can honour a session's settings, and what they come to.
+
+use super::audio::check_rate;
+use crate::engine::Capabilities;
+use crate::protocol::{Code, Error, Mode, OverlapPolicy, Settings, TurnDetection};
+
+const OPENAI_VOICES: [&str; 13] =
+    ["alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"];
+const MAX_INSTRUCTION_BYTES: usize = 256 << 10;
+const MAX_ECHO_BYTES: usize = 256 << 10;
+
+pub fn check(settings: &Settings, capabilities: &Capabilities) -> Result<(), Error> {
+    check_rate(settings.input_format.rate)?;
+    settings.output_format.rate.map_or(Ok(()), check_rate)?;
+    if !capabilities.voices.is_empty() {
+        voice(settings, capabilities)?;
+    }
+    within("speed", settings.speed.into(), 0.25, 4.0)?;
+    within("temperature", settings.temperature.unwrap_or(0.0).into(), 0.0, 2.0)?;
+    within("the instructions' length", settings.instructions.as_ref().map_or(0, String::len) as f64, 0.0, MAX_INSTRUCTION_BYTES as f64)?;
+    let echoed: usize = settings.echo.iter().map(|(key, value)| key.len() + value.to_string().len()).sum();
+    within("the length of the stored fields", echoed as f64, 0.0, MAX_ECHO_BYTES as f64)?;
+    if ![80, 1000].contains(&settings.unit_ms) {
+        return Err(Error::new(Code::InvalidValue, format!("a unit is 80 or 1000 ms, not {}", settings.unit_ms)));
+    }
+    if let Some(detection) = settings.turn_detection {
+        let checked = within("threshold", detection.threshold.into(), 0.0, 1.0)
+            .and(within("prefix_padding_ms", detection.prefix_padding_ms.into(), 0.0, 10_000.0))
+            .and(within("silence_duration_ms", detection.silence_ms.into(), 0.0, 10_000.0))
+            .and(within("min_speech_duration_ms", detection.min_speech_ms.into(), 0.0, 10_000.0));
+        checked.map_err(|error| Error { code: Code::UnsupportedTurnDetection, ..error })?;
+    }
+    match language(settings) {
+        Some(code) if !capabilities.languages.contains(&code) => {
+            let message = format!("the model that transcribes does not know the language {code:?}");
+            Err(Error::new(Code::InvalidValue, message).at("language"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn within(name: &str, value: f64, least: f64, most: f64) -> Result<(), Error> {
+    match (least..=most).contains(&value) {
+        true => Ok(()),
+        false => Err(Error::new(Code::InvalidValue, format!("{name} must be from {least} to {most}, not {}", value as f32)).at(name)),
+    }
+}
+
+/// An index into the server's voices. A voice answers to its whole name, and to the speaker's name within it.
+pub fn voice(settings: &Settings, capabilities: &Capabilities) -> Result<usize, Error> {
+    let Some(wanted) = &settings.voice else { return Ok(0) };
+    let is = |name: &str| name.eq_ignore_ascii_case(wanted);
+    let names = || capabilities.voices.iter().map(|voice| voice.name.as_str());
+    let found = names().position(is).or_else(|| names().position(|name| name.split('-').nth(1).is_some_and(is)));
+    found.or((settings.conduct.any_voice || OPENAI_VOICES.into_iter().any(is)).then_some(0)).ok_or_else(|| {
+        let known = names().collect::<Vec<_>>().join(", ");
+        Error::new(Code::InvalidVoice, format!("there is no voice {wanted:.80}; this server has {known}")).at("voice")
+    })
+}
+
+/// The bare language code, so that `en-US` is `en`.
+pub fn language(settings: &Settings) -> Option<String> {
+    let written = settings.transcription.as_ref()?.language.as_ref()?;
+    let code = written.split(['-', '_']).next()?.trim().chars().take(16).collect::<String>().to_lowercase();
+    Some(code).filter(|code| !code.is_empty() && code != "auto")
+}
+
+/// How the server ends turns, if it does. Native mode always does.
+pub fn detection(settings: &Settings) -> Option<TurnDetection> {
+    let interrupt_response = settings.overlap.policy == OverlapPolicy::BargeInOnSpeech;
+    let own = TurnDetection { interrupt_response, ..TurnDetection::default() };
+    settings.turn_detection.or((settings.mode == Mode::Native).then_some(own))
+}

@@ -1,0 +1,119 @@
+//! What a sound over a reply is, going by its words.
+
+use crate::protocol::OverlapReason;
+
+/// A listener says these to mean "go on".
+const BACKCHANNELS: &[&str] = &[
+    "absolutely", "alright", "all right", "cool", "correct", "exactly", "fine", "go on", "good", "got it", "gotcha",
+    "great", "i know", "i see", "indeed", "interesting", "makes sense", "nice", "of course", "ok", "okay", "really",
+    "right", "sure", "that's right", "true", "wow", "ya", "yah", "yay", "yea", "yeah", "yep", "yes", "yup", "ja", "oui",
+    "si", "sí", "嗯", "嗯嗯", "对", "好", "好的", "うん", "はい",
+];
+/// One of these is an interruption all by itself.
+const STOPPERS: &[&str] = &[
+    "actually", "but", "cancel", "enough", "excuse", "hang", "hey", "hold", "no", "nope", "pardon", "pause", "please",
+    "quiet", "shut", "sorry", "stop", "wait", "weight", "what", "wrong",
+];
+/// A sentence that starts with one of these is no backchannel, however little of it has been heard.
+const OPENERS: &[&str] = &[
+    "can", "could", "did", "do", "does", "don't", "give", "how", "is", "let", "let's", "tell", "what's", "when",
+    "where", "which", "who", "why", "would",
+];
+/// What Whisper writes for a sound that is not speech.
+const INVENTIONS: &[&str] = &["bye", "so", "thank you", "thanks", "thanks for watching", "the", "you"];
+
+pub struct Overlapping<'a> {
+    pub transcript: &'a str,
+    /// The text of the reply that it overlaps.
+    pub reply: &'a str,
+    pub has_ended: bool,
+    /// It has gone on longer than a backchannel does.
+    pub is_long: bool,
+}
+
+pub fn has_words(transcript: &str) -> bool {
+    transcript.chars().any(char::is_alphanumeric)
+}
+
+pub(super) fn words(text: &str) -> Vec<String> {
+    let spelled = text.to_lowercase().replace('’', "'");
+    spelled.split(|c: char| !c.is_alphanumeric() && c != '\'').filter(|word| has_words(word)).map(Into::into).collect()
+}
+
+/// "Mm", "uh-huh", "aha", "oh", "haha" and all their spellings.
+pub(super) fn is_murmur(word: &str) -> bool {
+    let is_word = ["am", "ham", "home", "mom", "mama", "he", "me", "hue"].contains(&word);
+    !is_word && word.chars().all(|letter| "ahemou".contains(letter)) || ["er", "erm", "hum", "ugh"].contains(&word)
+}
+
+pub fn judge(sound: &Overlapping) -> OverlapReason {
+    let heard = words(sound.transcript);
+    if heard.is_empty() || (!sound.is_long && INVENTIONS.contains(&heard.join(" ").as_str())) {
+        return OverlapReason::Noise;
+    }
+    let rest = without_backchannels(&heard, !sound.has_ended);
+    let Some(first) = rest.first() else { return OverlapReason::Backchannel };
+    if is_echo(&heard, &words(sound.reply)) {
+        return OverlapReason::Echo;
+    }
+    let is_certain = STOPPERS.contains(first) || OPENERS.contains(first) || rest.len() > 1;
+    // One word that was cut off in the middle could be anything.
+    if is_certain || sound.has_ended || sound.is_long { OverlapReason::Speech } else { OverlapReason::Noise }
+}
+
+/// With `is_cut_off`, a backchannel that has only begun is left out too.
+fn without_backchannels(mut words: &[String], is_cut_off: bool) -> Vec<&str> {
+    let mut rest = Vec::new();
+    while let Some(first) = words.first() {
+        let length = |phrase: &&str| {
+            let (count, matches) = (phrase.split(' ').count(), phrase.split(' ').zip(words).all(|(a, b)| a == b));
+            (matches && (count <= words.len() || is_cut_off)).then_some(count.min(words.len()))
+        };
+        let known = BACKCHANNELS.iter().filter_map(length).max().or(is_murmur(first).then_some(1));
+        rest.extend(known.is_none().then_some(first.as_str()));
+        words = &words[known.unwrap_or(1)..];
+    }
+    rest
+}
+
+/// Whether most of what was heard is a stretch of the reply, in order.
+fn is_echo(heard: &[String], reply: &[String]) -> bool {
+    let shared = |stretch: &[String]| {
+        let mut rest = stretch;
+        let is_next = |word: &&String| {
+            let found = rest.iter().take(3).position(|other| other == *word);
+            found.map(|index| rest = &rest[index + 1..]).is_some()
+        };
+        heard.iter().filter(is_next).count()
+    };
+    let most = (0..reply.len()).map(|start| shared(&reply[start..])).max().unwrap_or(0);
+    most >= 2 && 4 * most >= 3 * heard.len()
+}
+
+#[cfg(test)]
+mod tests {
+    use OverlapReason::*;
+
+    use super::*;
+
+    #[test]
+    fn words_tell_an_interruption_from_the_rest() {
+        let reply = "The capital of France is Paris, and you need not wait to see it.";
+        for (transcript, has_ended, reason) in [
+            ("Mm-hmm.", true, Backchannel),
+            ("Uh huh, okay. I see.", true, Backchannel),
+            ("I", false, Backchannel),
+            ("Wait.", true, Speech),
+            ("Wait", false, Speech),
+            ("Yeah, but", false, Speech),
+            ("Louder!", true, Speech),
+            ("Rye", false, Noise),
+            ("...", true, Noise),
+            ("Thank you.", true, Noise),
+            ("capital of France is", false, Echo),
+            ("And the capital of Spain, what is that?", false, Speech),
+        ] {
+            assert_eq!(judge(&Overlapping { transcript, reply, has_ended, is_long: false }), reason, "{transcript}");
+        }
+    }
+}
