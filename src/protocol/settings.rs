@@ -55,7 +55,7 @@ impl Default for Settings {
             turn_detection: Some(TurnDetection::default()),
             transcription: None,
             overlap: Overlap::default(),
-            history: HistoryPolicy::PlaybackClock,
+            history: HistoryPolicy::AllOnDone,
             unit_ms: 80,
             force_listen_units: 0,
             report_settled: false,
@@ -119,6 +119,13 @@ pub struct TurnDetection {
     pub interrupt_response: bool,
     /// After this much silence following a reply, the session prompts the user with another.
     pub idle_timeout_ms: Option<u32>,
+}
+
+impl TurnDetection {
+    /// A pause starts below this score. The gap up to the threshold keeps a fading word from starting one.
+    pub fn quiet_below(&self) -> f32 {
+        (self.threshold - 0.15).max(0.01)
+    }
 }
 
 impl Default for TurnDetection {

@@ -8,7 +8,8 @@ use crate::protocol::{Hints, Request, Settings};
 /// Positions in the input are counted in samples at the models' rate, from the session's start.
 pub const SAMPLES_PER_MS: u64 = MODEL_RATE as u64 / 1000;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, actix::Message)]
+#[rtype(result = "()")]
 pub enum Input {
     /// An offer, answered by [`Receipt::Taken`].
     Units(Vec<Unit>),

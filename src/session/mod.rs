@@ -1,67 +1,108 @@
 //! Conversations: whose turn it is, what was said and what was heard.
+//!
+//! Commands flow from the socket through the append buffer (`buffer`) to the session (`actor`). Both actors are
+//! shells around state machines, `Intake` and `Dialogue`, which the tests drive in virtual time.
 
-use std::pin::Pin;
-use std::task::{Context, Poll};
+mod actor;
+mod audio;
+mod buffer;
+mod conversation;
+mod dialogue;
+mod input;
+mod jobs;
+mod journal;
+mod link;
+mod playback;
+mod recording;
+mod settings;
+#[cfg(test)]
+mod tests;
+mod turns;
 
-use futures_util::Stream;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use actix::prelude::*;
 
 use crate::config;
 use crate::engine::Engine;
-use crate::protocol::{Code, Error, Event, Request, Resume, Settings, Stamp};
-
-/// A dialect's spelling of an event, as any number of messages. If a number is given, they carry it and the
-/// ones after it. The session keeps the messages for replay and counts their bytes, but never reads them.
-pub type Render = Box<dyn Fn(&Event, &Stamp, Option<u64>) -> Vec<String> + Send>;
+use crate::protocol::{Code, Error, Resume, Settings};
+use actor::{Attach, Session};
+use buffer::{AppendBuffer, Intake};
+use dialogue::Dialogue;
+pub use link::{Commands, Output, Outputs, Render};
 
 /// Opens sessions and finds them again.
 #[derive(Clone)]
-pub struct Sessions {}
+pub struct Sessions {
+    pub engine: Engine,
+    config: Arc<config::Session>,
+    directory: Addr<Directory>,
+}
 
 impl Sessions {
     /// Needs a running actix system.
-    pub fn new(_engine: Engine, _config: config::Session) -> Self {
-        Self {}
+    pub fn new(engine: Engine, config: config::Session) -> Self {
+        Self { engine, config: config.into(), directory: Directory::default().start() }
     }
 
-    /// Starts a session on the caller's thread. Its first event is [`Event::Created`].
-    pub async fn open(&self, _settings: Settings, _render: Render) -> Result<(Commands, Outputs), Error> {
-        Err(Error::new(Code::Unsupported, "sessions are not built in yet"))
+    /// Starts a session on the caller's thread. Its first event is `Created`.
+    pub async fn open(&self, settings: Settings, render: Render) -> Result<(Commands, Outputs), Error> {
+        let (config, capabilities) = (Arc::clone(&self.config), Arc::clone(self.engine.capabilities()));
+        settings::check(&settings, &capabilities)?;
+        let seat = self.engine.admit().await.map_err(|full| Error::new(Code::ServerFull, full.to_string()))?;
+        let id: Arc<str> = conversation::new_id("sess").into();
+        let session = Session::create(|ctx| {
+            let intake = Intake::new(settings.clone(), Arc::clone(&config), Arc::clone(&capabilities));
+            let buffer = AppendBuffer::new(intake, ctx.address().recipient()).start();
+            let dialogue = Dialogue::new(Arc::clone(&id), settings, Arc::clone(&config), capabilities, Instant::now());
+            Session::new(config, dialogue, seat, buffer, render)
+        });
+        self.directory.do_send(Enter(id, session.clone()));
+        session.send(Attach(None)).await.map_err(|_| expired())?
     }
 
-    /// Attaches to a resumable session, which keeps its own [`Render`]. The first event is [`Event::Resumed`].
-    pub async fn resume(&self, _resume: Resume) -> Result<(Commands, Outputs), Error> {
-        Err(Error::new(Code::Unsupported, "sessions are not built in yet"))
+    /// Attaches to a resumable session, which keeps its own [`Render`]. The first event is `Resumed`.
+    pub async fn resume(&self, resume: Resume) -> Result<(Commands, Outputs), Error> {
+        let session = self.directory.send(Find(resume.session_id.clone())).await.ok().flatten().ok_or_else(expired)?;
+        session.send(Attach(Some(resume))).await.map_err(|_| expired())?
     }
 }
 
-/// A socket's way into its session.
-#[derive(Clone)]
-pub struct Commands {}
-
-impl Commands {
-    /// Waits while the session's input is full. Await each call before the next, to keep their order.
-    /// Does nothing once the session has ended or another socket has taken it over.
-    pub async fn send(&self, _request: Request) {}
-
-    /// Changes the dialect for the answers to all later commands.
-    pub fn render_with(&self, _render: Render) {}
+fn expired() -> Error {
+    Error::new(Code::ResumeExpired, "the session has ended, or never existed")
 }
 
-/// What a socket must do, in order. Taking a message frees its room in the session's bounded output, so poll
-/// only while the peer reads. Dropping this detaches the socket.
-pub struct Outputs {}
+/// Ended sessions leave it whenever a new one enters, so it holds no more than the server's limit.
+#[derive(Default)]
+struct Directory(HashMap<Arc<str>, Addr<Session>>);
 
-#[derive(Debug, PartialEq, Eq)]
-pub enum Output {
-    Message(String),
-    /// Close the socket, giving this reason. Nothing follows.
-    Close(String),
+#[derive(Message)]
+#[rtype(result = "()")]
+struct Enter(Arc<str>, Addr<Session>);
+
+#[derive(Message)]
+#[rtype(result = "Option<Addr<Session>>")]
+struct Find(String);
+
+impl Actor for Directory {
+    type Context = Context<Self>;
 }
 
-impl Stream for Outputs {
-    type Item = Output;
+impl Handler<Enter> for Directory {
+    type Result = ();
 
-    fn poll_next(self: Pin<&mut Self>, _context: &mut Context<'_>) -> Poll<Option<Output>> {
-        Poll::Ready(None)
+    fn handle(&mut self, Enter(id, session): Enter, _: &mut Context<Self>) {
+        self.0.retain(|_, session| session.connected());
+        self.0.insert(id, session);
+    }
+}
+
+impl Handler<Find> for Directory {
+    type Result = Option<Addr<Session>>;
+
+    fn handle(&mut self, Find(id): Find, _: &mut Context<Self>) -> Self::Result {
+        self.0.get(id.as_str()).cloned()
     }
 }

@@ -21,7 +21,7 @@ const STRICT_FRAME: usize = 1280;
 /// An offer holds about a second, so that a cancel never waits behind much.
 const OFFER_SAMPLES: usize = 16_384;
 /// A turn cannot still be open this long after its last speech.
-const LONGEST_PAUSE: u64 = 10_000 * SAMPLES_PER_MS;
+const LONGEST_PAUSE: u64 = 11_000 * SAMPLES_PER_MS;
 const NETWORK_JITTER: Duration = Duration::from_millis(150);
 
 pub struct Intake {
@@ -32,8 +32,15 @@ pub struct Intake {
     /// Commands that wait for the audio before them, and whatever came after those.
     queue: VecDeque<Request>,
     offered: Vec<Reservation>,
-    session_is_ready: bool,
+    session: Session,
     stall: Stall,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Session {
+    Ready,
+    HasAudio,
+    HasCommand,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,25 +53,27 @@ enum Stall {
 impl Intake {
     pub fn new(settings: Settings, config: Arc<config::Session>, capabilities: Arc<Capabilities>) -> Self {
         let (stream, queue, offered) = (Stream::new(), VecDeque::new(), Vec::new());
-        Self { config, capabilities, settings, stream, queue, offered, session_is_ready: true, stall: Stall::Unarmed }
+        Self { config, capabilities, settings, stream, queue, offered, session: Session::Ready, stall: Stall::Unarmed }
     }
 
     /// Takes a client's command, and gives it straight back if it need not wait its turn.
     pub fn push(&mut self, request: Request, now: Instant) -> Option<Input> {
         // Cancels pass audio, but never another command: they may be meant for the response that it asks for.
-        let only_audio_waits = self.queue.is_empty();
+        let only_audio_waits = self.queue.is_empty() && self.session != Session::HasCommand;
         match &request.command {
             Command::Heartbeat | Command::AckEvents { .. } => return Some(Input::Passing(request)),
             Command::CancelResponse { .. }
             | Command::ClearOutput { .. }
             | Command::AckPlayback(_)
             | Command::TruncateItem { .. }
+            | Command::Close { .. }
                 if only_audio_waits =>
             {
                 return Some(Input::Passing(request));
             }
-            Command::BargeIn | Command::CancelInput if only_audio_waits && !self.session_is_ready => {
-                self.stream.clear();
+            Command::BargeIn | Command::CancelInput if only_audio_waits => {
+                self.clear();
+                return Some(Input::Passing(request));
             }
             _ => {}
         }
@@ -83,7 +92,7 @@ impl Intake {
                 self.offered.clear();
                 self.stream.release();
             }
-            Receipt::Ready => self.session_is_ready = true,
+            Receipt::Ready => self.session = Session::Ready,
         }
     }
 
@@ -95,14 +104,14 @@ impl Intake {
     /// When [`Self::next`] has something to do without being sent anything.
     pub fn deadline(&self) -> Option<Instant> {
         match self.stall {
-            Stall::At(deadline) if self.session_is_ready => Some(deadline),
+            Stall::At(deadline) if self.session == Session::Ready => Some(deadline),
             _ => None,
         }
     }
 
     pub fn next(&mut self, now: Instant) -> Option<Input> {
-        let input = self.session_is_ready.then(|| self.prepare(now)).flatten()?;
-        self.session_is_ready = false;
+        let input = (self.session == Session::Ready).then(|| self.prepare(now)).flatten()?;
+        self.session = if matches!(input, Input::Units(_) | Input::Stalled) { Session::HasAudio } else { Session::HasCommand };
         Some(input)
     }
 
@@ -135,12 +144,16 @@ impl Intake {
                 Some(self.offer(!self.stream.packetizer.holds(self.unit() + 1)))
             }
             Command::ClearInput | Command::BargeIn | Command::CancelInput => {
-                self.stream.clear();
-                self.stall = Stall::Unarmed;
+                self.clear();
                 Some(Input::Request(request))
             }
             _ => Some(Input::Request(request)),
         }
+    }
+
+    fn clear(&mut self) {
+        self.stream.clear();
+        self.stall = Stall::Unarmed;
     }
 
     /// Moves the appends at the head of the queue into the stream. A bad one stays there, as its refusal.
@@ -161,6 +174,7 @@ impl Intake {
         }
         let bad_packet = |error: Error| Error { code: if self.is_strict() { Code::BadPacket } else { error.code }, ..error };
         let samples = audio::decode(&append.audio, format, &self.config).map_err(bad_packet)?;
+        self.stream.quiet_below = detection(&self.settings).map_or(1.0, |detection| detection.quiet_below());
         self.stream.append(&samples, format.rate, append.hints)?;
 
         let end = self.stream.packetizer.pending().end;

@@ -17,14 +17,15 @@ pub struct Stream {
     /// These two are filed by position, so a unit that is rolled back finds them again.
     frames: VecDeque<Frame>,
     hints: VecDeque<(Range<u64>, Hints)>,
-    /// The end of the latest frame that was probably speech.
+    pub quiet_below: f32,
+    /// The end of the latest frame that was not quiet.
     pub last_speech: Option<u64>,
 }
 
 impl Stream {
     pub fn new() -> Self {
         let (packetizer, resampler, unscored, frames, hints, last_speech) = Default::default();
-        Self { packetizer, resampler, vad: Vad::new(), unscored, frames, hints, last_speech }
+        Self { packetizer, resampler, vad: Vad::new(), unscored, frames, hints, quiet_below: 1.0, last_speech }
     }
 
     pub fn append(&mut self, samples: &[f32], rate: u32, hints: Hints) -> Result<(), Error> {
@@ -66,7 +67,7 @@ impl Stream {
             end += Vad::FRAME as u64;
             let score = self.vad.score(frame);
             self.frames.push_back(Frame { end, score });
-            self.last_speech = if score >= 0.5 { Some(end) } else { self.last_speech };
+            self.last_speech = if score >= self.quiet_below { Some(end) } else { self.last_speech };
         }
         self.unscored = rest.into();
     }

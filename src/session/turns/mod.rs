@@ -123,7 +123,7 @@ impl Turns {
             turn.voiced += frame;
             turn.pause_start = None;
             turn.draft = if turn.draft == Draft::None { Draft::None } else { Draft::Outdated };
-        } else if score < (threshold - 0.15).max(0.01) {
+        } else if score < rules.detection.quiet_below() {
             turn.pause_start.get_or_insert(end.saturating_sub(frame));
         }
     }

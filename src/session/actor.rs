@@ -1,0 +1,255 @@
+//! The session actor: a shell around [`Dialogue`] that adds the socket, the journal and the lease.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::prelude::*;
+use base64::Engine as _;
+use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use sha2::{Digest, Sha256};
+use tokio::sync::Semaphore;
+
+use super::buffer::{AppendBuffer, FromSession};
+use super::dialogue::Dialogue;
+use super::input::Input;
+use super::jobs::Order;
+use super::journal::Journal;
+use super::link::{Commands, FromSocket, Outlet, Outputs, Render};
+use crate::config;
+use crate::engine::{Progress, Seat};
+use crate::protocol::{Code, Command, Error, Event, Expiry, Request, Resume, Stamp};
+
+pub struct Session {
+    config: Arc<config::Session>,
+    dialogue: Dialogue,
+    /// Given up the moment that the session ends, whatever becomes of the socket.
+    seat: Option<Seat>,
+    buffer: Addr<AppendBuffer>,
+    input_room: Arc<Semaphore>,
+    render: Render,
+    outlet: Option<Outlet>,
+    /// How many sockets it has had.
+    generation: u64,
+    /// `None` unless it can be resumed.
+    journal: Option<Journal>,
+    token: String,
+    last_use: Instant,
+    detached_at: Option<Instant>,
+    timer: Option<(Instant, SpawnHandle)>,
+}
+
+/// Gives the session its first socket, or with a [`Resume`] a new one.
+#[derive(Message)]
+#[rtype(result = "Result<(Commands, Outputs), Error>")]
+pub struct Attach(pub Option<Resume>);
+
+impl Session {
+    pub fn new(config: Arc<config::Session>, dialogue: Dialogue, seat: Seat, buffer: Addr<AppendBuffer>, render: Render) -> Self {
+        Self {
+            input_room: Arc::new(Semaphore::new(config.max_pending_input_bytes.get() as usize)),
+            journal: dialogue.settings.conduct.resumable.then(|| Journal::new(&config)),
+            config,
+            dialogue,
+            seat: Some(seat),
+            buffer,
+            render,
+            outlet: None,
+            generation: 0,
+            token: String::new(),
+            last_use: Instant::now(),
+            detached_at: None,
+            timer: None,
+        }
+    }
+
+    /// Carries out what the dialogue has decided.
+    fn flush(&mut self, ctx: &mut Context<Self>) {
+        let Some(seat) = &self.seat else { return };
+        for order in self.dialogue.jobs.orders.drain(..) {
+            match order {
+                Order::Submit(id, job) => seat.submit(id, job, ctx.address().recipient()),
+                Order::Cancel(id) => seat.cancel(id),
+            }
+        }
+        for (event, stamp) in std::mem::take(&mut self.dialogue.events) {
+            if let Event::Closed { reason } = &event {
+                return self.end(std::slice::from_ref(&event), reason, ctx);
+            }
+            if !self.publish(&event, &stamp) {
+                let (limit, reason) = (self.config.max_pending_output_bytes, "output_backpressure");
+                tracing::warn!(session = &*stamp.session_id, "closed: the client left {limit} bytes of events unread");
+                let error = Error::new(Code::OutputBackpressure, format!("more than {limit} bytes of events were not read"));
+                return self.end(&[Event::Error(error), Event::Closed { reason: reason.into() }], reason, ctx);
+            }
+        }
+        for receipt in self.dialogue.receipts.drain(..) {
+            self.buffer.do_send(FromSession::Receipt(receipt));
+        }
+        self.arm_timer(ctx);
+    }
+
+    /// Says whether the socket had room.
+    fn publish(&mut self, event: &Event, stamp: &Stamp) -> bool {
+        let number = self.journal.as_ref().filter(|_| !event.is_attachment()).map(Journal::next_number);
+        let (mut is_sent, mut is_kept) = (true, true);
+        for message in (self.render)(event, stamp, number) {
+            let message: Arc<str> = message.into();
+            if let Some(journal) = self.journal.as_mut().filter(|_| number.is_some()) {
+                is_kept &= journal.record(Arc::clone(&message), Instant::now());
+            }
+            is_sent = is_sent && self.outlet.as_ref().is_none_or(|outlet| outlet.send(message));
+        }
+        if !is_kept {
+            self.journal = None;
+            return is_sent && self.publish(&Event::JournalOverflowed, stamp);
+        }
+        is_sent
+    }
+
+    fn end(&mut self, last_events: &[Event], reason: &str, ctx: &mut Context<Self>) {
+        self.seat = None;
+        self.input_room.close();
+        self.buffer.do_send(FromSession::Ended);
+        let mut last_words = Vec::new();
+        for event in last_events {
+            let number = self.journal.as_ref().map(|journal| journal.next_number() + last_words.len() as u64);
+            last_words.extend((self.render)(event, &self.dialogue.stamp, number));
+        }
+        if let Some(outlet) = self.outlet.take() {
+            outlet.close(last_words, reason);
+        }
+        ctx.stop();
+    }
+
+    fn expiry(&self) -> Option<(Instant, Expiry)> {
+        let after = |since: Instant, seconds: std::num::NonZeroU32| since + Duration::from_secs(seconds.get().into());
+        let grace = self.detached_at.map(|since| (after(since, self.config.resume_grace_s), Expiry::Disconnected));
+        let lease = self.dialogue.settings.conduct.leased.then(|| (after(self.last_use, self.config.lease_s), Expiry::Idle));
+        grace.into_iter().chain(lease).min_by_key(|(due, _)| *due)
+    }
+
+    /// A timer that is early does no harm, so one is replaced only by an earlier one.
+    fn arm_timer(&mut self, ctx: &mut Context<Self>) {
+        let due = self.dialogue.deadline().into_iter().chain(self.expiry().map(|(due, _)| due)).min();
+        if let Some(due) = due.filter(|due| self.timer.is_none_or(|(armed, _)| *due < armed)) {
+            let timer = ctx.run_later(due.saturating_duration_since(Instant::now()), Self::wake);
+            if let Some((_, later)) = self.timer.replace((due, timer)) {
+                ctx.cancel_future(later);
+            }
+        }
+    }
+
+    fn wake(&mut self, ctx: &mut Context<Self>) {
+        self.timer = None;
+        match self.expiry().filter(|(due, _)| *due <= Instant::now()) {
+            Some((_, expiry)) => self.end(&[Event::Expired(expiry)], "session_expired", ctx),
+            None => {
+                self.dialogue.tick(Instant::now());
+                self.flush(ctx);
+            }
+        }
+    }
+
+    fn replay_for(&self, resume: &Resume) -> Result<Vec<Arc<str>>, Error> {
+        if !self.dialogue.settings.conduct.resumable {
+            return Err(Error::new(Code::ResumeUnsupported, "this session cannot be resumed"));
+        }
+        // Comparing digests keeps the time that it takes from saying how much of a guess was right.
+        if Sha256::digest(&resume.token) != Sha256::digest(&self.token) {
+            return Err(Error::new(Code::InvalidResumeToken, "the resume token is not this session's latest"));
+        }
+        let overflowed = || Error::new(Code::JournalGap, "the session's journal has overflowed");
+        self.journal.as_ref().ok_or_else(overflowed)?.replay(resume.last_seq)
+    }
+}
+
+impl Actor for Session {
+    type Context = Context<Self>;
+
+    fn started(&mut self, ctx: &mut Context<Self>) {
+        // If whoever opened it has gone before attaching, it expires like any other detached session.
+        self.detached_at = Some(Instant::now());
+        self.arm_timer(ctx);
+    }
+}
+
+impl Handler<Attach> for Session {
+    type Result = Result<(Commands, Outputs), Error>;
+
+    fn handle(&mut self, Attach(resume): Attach, ctx: &mut Context<Self>) -> Self::Result {
+        let replay = resume.as_ref().map(|resume| self.replay_for(resume)).transpose()?;
+        let mut secret = [0; 32];
+        getrandom::fill(&mut secret).map_err(|cause| Error::new(Code::Engine, format!("no random numbers: {cause}")))?;
+        let stamp = self.dialogue.stamp.clone();
+        if let Some(old) = self.outlet.take() {
+            old.close((self.render)(&Event::Replaced { generation: self.generation }, &stamp, None), "session_replaced");
+        }
+        self.generation += 1;
+        (self.token, self.detached_at, self.last_use) = (URL_SAFE_NO_PAD.encode(secret), None, Instant::now());
+        self.buffer.do_send(FromSession::Attached { generation: self.generation });
+
+        let (session, resume_token, generation) = (self.dialogue.view().into(), self.token.clone(), self.generation);
+        let greeting = match replay {
+            Some(_) => Event::Resumed { session, resume_token, generation },
+            None => Event::Created { session, resume_token: self.journal.is_some().then_some(resume_token) },
+        };
+        // A replay is bounded by the journal, so it is given room of its own.
+        let replay = replay.unwrap_or_default();
+        let replayed: usize = replay.iter().map(|message| message.len() + 256).sum();
+        let capacity = self.config.max_pending_output_bytes.get().saturating_add(replayed.try_into().unwrap_or(u32::MAX));
+        let (outlet, outputs) = Outlet::new(capacity, ctx.address().recipient(), generation);
+        let greeting = (self.render)(&greeting, &stamp, None).into_iter().map(Arc::from);
+        greeting.chain(replay).for_each(|message| _ = outlet.send(message));
+        self.outlet = Some(outlet);
+        if resume.is_none() && self.dialogue.settings.conduct.decisions {
+            self.publish(&Event::Updated(self.dialogue.view().into()), &stamp);
+        }
+        self.arm_timer(ctx);
+        let (buffer, session, room) = (self.buffer.clone(), ctx.address().recipient(), Arc::clone(&self.input_room));
+        Ok((Commands { buffer, session, room, capacity: self.config.max_pending_input_bytes.get(), generation }, outputs))
+    }
+}
+
+impl Handler<FromSocket> for Session {
+    type Result = ();
+
+    fn handle(&mut self, message: FromSocket, ctx: &mut Context<Self>) {
+        match message {
+            FromSocket::Render(render) => self.render = render,
+            FromSocket::Detached { generation } if generation != self.generation => {}
+            FromSocket::Detached { .. } if self.journal.is_none() => self.end(&[], "disconnected", ctx),
+            FromSocket::Detached { .. } => {
+                (self.outlet, self.detached_at) = (None, Some(Instant::now()));
+                self.arm_timer(ctx);
+            }
+        }
+    }
+}
+
+impl Handler<Input> for Session {
+    type Result = ();
+
+    fn handle(&mut self, mut input: Input, ctx: &mut Context<Self>) {
+        if let Input::Passing(Request { command, .. }) = &mut input
+            && let Command::AckEvents { seq } = *command
+        {
+            match self.journal.as_mut().map(|journal| journal.acknowledge(seq)) {
+                Some(Err(error)) => *command = Command::Refuse(error),
+                _ => return,
+            }
+        }
+        self.last_use = Instant::now();
+        self.dialogue.input(input, self.last_use);
+        self.flush(ctx);
+    }
+}
+
+impl Handler<Progress> for Session {
+    type Result = ();
+
+    fn handle(&mut self, progress: Progress, ctx: &mut Context<Self>) {
+        self.last_use = Instant::now();
+        self.dialogue.progress(progress, self.last_use);
+        self.flush(ctx);
+    }
+}

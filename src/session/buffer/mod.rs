@@ -1,0 +1,96 @@
+//! The append buffer actor: a shell around [`Intake`].
+
+mod intake;
+mod packetizer;
+mod stream;
+
+use std::time::Instant;
+
+use actix::prelude::*;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::input::{Input, Receipt};
+use crate::protocol::Request;
+pub use intake::Intake;
+
+pub struct AppendBuffer {
+    intake: Intake,
+    session: Recipient<Input>,
+    /// The room that waiting commands take in the session's bounded input.
+    room: Option<OwnedSemaphorePermit>,
+    /// Only the newest socket is listened to.
+    generation: u64,
+    timer: Option<SpawnHandle>,
+}
+
+/// A client's command. Its permit bounds this actor's mailbox.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Incoming {
+    pub request: Request,
+    pub room: OwnedSemaphorePermit,
+    pub generation: u64,
+}
+
+#[derive(Message)]
+#[rtype(result = "()")]
+pub enum FromSession {
+    Receipt(Receipt),
+    Attached { generation: u64 },
+    Ended,
+}
+
+impl AppendBuffer {
+    pub fn new(intake: Intake, session: Recipient<Input>) -> Self {
+        Self { intake, session, room: None, generation: 0, timer: None }
+    }
+
+    fn pump(&mut self, ctx: &mut Context<Self>) {
+        let now = Instant::now();
+        if let Some(input) = self.intake.next(now) {
+            self.session.do_send(input);
+        }
+        if self.intake.is_drained() {
+            self.room = None;
+        }
+        let timer = self.intake.deadline().map(|due| ctx.run_later(due.saturating_duration_since(now), Self::pump));
+        if let Some(old) = std::mem::replace(&mut self.timer, timer) {
+            ctx.cancel_future(old);
+        }
+    }
+}
+
+impl Actor for AppendBuffer {
+    type Context = Context<Self>;
+}
+
+impl Handler<Incoming> for AppendBuffer {
+    type Result = ();
+
+    fn handle(&mut self, Incoming { request, room, generation }: Incoming, ctx: &mut Context<Self>) {
+        if generation < self.generation {
+            return;
+        }
+        match &mut self.room {
+            Some(held) => held.merge(room),
+            None => self.room = Some(room),
+        }
+        if let Some(passing) = self.intake.push(request, Instant::now()) {
+            self.session.do_send(passing);
+        }
+        self.pump(ctx);
+    }
+}
+
+impl Handler<FromSession> for AppendBuffer {
+    type Result = ();
+
+    fn handle(&mut self, message: FromSession, ctx: &mut Context<Self>) {
+        match message {
+            FromSession::Receipt(receipt) => self.intake.receive(receipt),
+            FromSession::Attached { generation } => self.generation = generation,
+            FromSession::Ended => return ctx.stop(),
+        }
+        self.pump(ctx);
+    }
+}

@@ -1,0 +1,106 @@
+//! The items that a client writes itself.
+
+use super::Dialogue;
+use super::committing::Transcribing;
+use crate::engine::Job;
+use crate::protocol::*;
+use crate::session::audio::{decode_recording, input_format};
+use crate::session::conversation::{Conversation, new_id, not_found, size};
+use crate::session::input::SAMPLES_PER_MS;
+
+/// The most recordings that one command may ask to have transcribed.
+const MAX_RECORDINGS: usize = 16;
+
+/// The audio of one part of an item.
+struct Recording {
+    item_id: String,
+    index: usize,
+    samples: Vec<f32>,
+}
+
+impl Dialogue {
+    pub(super) fn create_item(&mut self, new: NewItem, place: &Place) -> Result<(), Error> {
+        let mut recordings = Vec::new();
+        let item = self.read_item(new, &mut recordings)?;
+        let previous_item_id = self.conversation.insert(item.clone(), place)?;
+        self.conversation.trim(&self.config);
+        self.commits.is_unanswered = true;
+        self.emit(Event::ItemCreated { item, previous_item_id });
+        self.transcribe(recordings);
+        Ok(())
+    }
+
+    pub(super) fn retrieve_item(&mut self, item_id: &str) -> Result<(), Error> {
+        self.record_what_was_heard();
+        let item = self.conversation.get(item_id).ok_or_else(|| not_found(item_id))?;
+        self.emit(Event::ItemRetrieved(item.clone()));
+        Ok(())
+    }
+
+    pub(super) fn delete_item(&mut self, item_id: String) -> Result<(), Error> {
+        self.conversation.remove(&item_id)?;
+        self.emit(Event::ItemDeleted { item_id });
+        Ok(())
+    }
+
+    /// A conversation for one response alone.
+    pub(super) fn gather_input(&mut self, items: Vec<InputItem>) -> Result<Conversation, Error> {
+        if items.len() > self.config.max_items.get() as usize {
+            let message = format!("a response's input may have {} items", self.config.max_items);
+            return Err(Error::new(Code::InputBackpressure, message).at("response.input"));
+        }
+        self.record_what_was_heard();
+        let (mut input, mut recordings, mut bytes) = (Conversation::default(), Vec::new(), 0);
+        for item in items {
+            let item = match item {
+                InputItem::Reference(id) => self.conversation.get(&id).ok_or_else(|| not_found(&id))?.clone(),
+                InputItem::New(new) => self.read_item(NewItem { id: None, ..new }, &mut recordings)?,
+            };
+            bytes += size(&item);
+            self.check_size(bytes)?;
+            input.push(item);
+        }
+        self.transcribe(recordings);
+        Ok(input)
+    }
+
+    fn read_item(&self, new: NewItem, recordings: &mut Vec<Recording>) -> Result<Item, Error> {
+        let (id, mut content) = (new.id.unwrap_or_else(|| new_id("item")), Vec::new());
+        for (index, part) in new.content.into_iter().enumerate() {
+            content.push(match part {
+                NewPart::Text(text) => Part::Text(text),
+                NewPart::Audio { transcript: Some(words), .. } if !words.is_empty() => Part::Audio { transcript: Some(words), duration_ms: 0 },
+                NewPart::Audio { .. } if recordings.len() == MAX_RECORDINGS => {
+                    let message = format!("one message may hold {MAX_RECORDINGS} recordings");
+                    return Err(Error::new(Code::InputBackpressure, message));
+                }
+                NewPart::Audio { audio, codec, rate, .. } => {
+                    let samples = decode_recording(&audio, input_format(self.settings.input_format, codec, rate), &self.config)?;
+                    let duration_ms = samples.len() as u64 / SAMPLES_PER_MS;
+                    recordings.push(Recording { item_id: id.clone(), index, samples });
+                    Part::Audio { transcript: None, duration_ms }
+                }
+            });
+        }
+        let item = Item { id, kind: new.kind, status: ItemStatus::Completed, content };
+        self.check_size(size(&item))?;
+        Ok(item)
+    }
+
+    fn check_size(&self, bytes: usize) -> Result<(), Error> {
+        match self.config.max_history_bytes.get() {
+            limit if bytes > limit as usize => {
+                Err(Error::new(Code::InputBackpressure, format!("the text is longer than a conversation's limit of {limit} bytes")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn transcribe(&mut self, recordings: Vec<Recording>) {
+        for Recording { item_id, index, samples } in recordings {
+            let audio_ms = samples.len() as u64 / SAMPLES_PER_MS;
+            let job = self.jobs.submit(Job::Hear(self.utterance_of(samples)));
+            self.transcribing.push(Transcribing { job, item_id, index, audio_ms, answer: None });
+        }
+    }
+}

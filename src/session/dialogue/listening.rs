@@ -1,0 +1,317 @@
+//! From units of audio to turns: feeds [`Turns`], gets it the verdicts that it asks for, and acts on its cues.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use super::{Dialogue, Step};
+use crate::engine::{Job, JobId, Message, Report, Role, Transcript, Utterance};
+use crate::media::{Echo, Vad};
+use crate::protocol::*;
+use crate::session::conversation::new_id;
+use crate::session::input::{Frame, SAMPLES_PER_MS, Unit};
+use crate::session::recording::Recording;
+use crate::session::settings::{detection, language};
+use crate::session::turns::{Closing, Cue, Overlapping, Rules, Turns, has_words, judge, patience_ms};
+
+/// Between turns, this much is kept for a commit of speech that the detector missed.
+const IDLE_RECORDING: u64 = 10_000 * SAMPLES_PER_MS;
+/// Speech that starts this near a reply's end is an answer to it.
+const LAST_WORD: Duration = Duration::from_millis(250);
+const MAX_HINTED_BYTES: usize = 64 << 10;
+/// A frame that scores this much may be speech. Audio with none is not worth transcribing.
+const FAINT_SPEECH: f32 = 0.3;
+
+pub struct Ear {
+    pub turns: Turns,
+    pub recording: Recording,
+    pub echo: Echo,
+    /// Where the audio that no turn has taken begins.
+    pub uncommitted: u64,
+    /// The item that the caller's turn will become, once they have the floor.
+    pub item_id: Option<String>,
+    pub draft: Option<Draft>,
+    check: Option<JobId>,
+    /// The client's word on the current unit.
+    hints: Hints,
+    pub hinted_words: String,
+    /// Since the last commit: whether any frame may have been speech, and whether a sound was dismissed.
+    pub may_hold_speech: bool,
+    pub has_dismissed: bool,
+    is_overflowing: bool,
+    units: u64,
+    /// The language of the last turn, since a word or two is too little to tell it from.
+    pub language: Option<String>,
+}
+
+/// The transcript of a turn up to a pause, made in case the pause is its end.
+pub struct Draft {
+    pub job: JobId,
+    pub transcript: Option<Transcript>,
+}
+
+impl Ear {
+    pub fn new() -> Self {
+        let (turns, recording, uncommitted, item_id, draft, check, hints, hinted_words) = Default::default();
+        let (may_hold_speech, has_dismissed, is_overflowing, units, language) = Default::default();
+        Self {
+            turns,
+            recording,
+            echo: Echo::new(),
+            uncommitted,
+            item_id,
+            draft,
+            check,
+            hints,
+            hinted_words,
+            may_hold_speech,
+            has_dismissed,
+            is_overflowing,
+            units,
+            language,
+        }
+    }
+
+    pub fn position(&self) -> u64 {
+        self.recording.span().end
+    }
+
+    pub fn close(&mut self, closing: Closing) {
+        self.turns.close(closing, self.position());
+    }
+
+    /// The audio before `end` has become a turn, or been dropped.
+    pub fn consume(&mut self, end: u64) {
+        self.turns.reset(end);
+        self.recording.release(end.saturating_sub(Echo::WINDOW as u64));
+        self.hinted_words.clear();
+        (self.uncommitted, self.item_id) = (end, None);
+        (self.may_hold_speech, self.has_dismissed, self.is_overflowing) = Default::default();
+    }
+}
+
+impl Dialogue {
+    fn rules(&self) -> Rules {
+        let detection = detection(&self.settings);
+        let interrupt_response = self.settings.overlap.policy == OverlapPolicy::BargeInOnSpeech;
+        Rules {
+            detection: detection.unwrap_or(TurnDetection { min_speech_ms: 0, interrupt_response, ..Default::default() }),
+            ends_turns: detection.is_some(),
+            filters_backchannels: self.config.backchannel_filter,
+            longest_turn: u64::from(self.config.max_turn_s.get()) * 1000 * SAMPLES_PER_MS,
+        }
+    }
+
+    pub(super) fn awaits_verdict(&self) -> bool {
+        self.ear.turns.is_waiting(&self.rules())
+    }
+
+    /// Whether a reply that has not begun should wait.
+    pub(super) fn caller_may_be_speaking(&self) -> bool {
+        self.rules().ends_turns && self.ear.turns.start().is_some()
+    }
+
+    pub(super) fn must_listen(&self) -> bool {
+        let is_early = self.ear.units <= self.settings.force_listen_units.into() && self.settings.force_listen_units > 0;
+        self.settings.mode == Mode::Native && (self.ear.hints.force_listen || is_early)
+    }
+
+    pub(super) fn retune(&mut self, settings: Settings) {
+        if detection(&settings).is_some() != self.rules().ends_turns {
+            self.drop_verdicts();
+            self.ear.turns.reset(self.ear.uncommitted);
+        }
+        self.settings = settings;
+    }
+
+    pub(super) fn take_unit(&mut self, Unit { span, mut samples, frames, hints, is_final }: Unit) {
+        let rules = self.rules();
+        let start = self.ear.uncommitted.max(self.ear.recording.span().start);
+        if !rules.ends_turns && span.end - start > rules.longest_turn && !self.ear.recording.span().is_empty() {
+            if !std::mem::replace(&mut self.ear.is_overflowing, true) {
+                let limit = self.config.max_turn_s;
+                let message = format!("a turn may last {limit} s; audio is dropped until you commit or clear the buffer");
+                self.emit(Event::Error(Error::new(Code::InputBackpressure, message)));
+            }
+            return;
+        }
+        let is_dropped = hints.overlap_action == Some(OverlapAction::Drop) && self.is_replying();
+        if is_dropped {
+            samples.fill(0.0);
+        }
+        if rules.ends_turns {
+            let needed = self.ear.turns.start().unwrap_or(span.start.saturating_sub(IDLE_RECORDING));
+            self.ear.recording.release(needed);
+        }
+        self.ear.recording.append(span.start, &samples[..(span.end - span.start) as usize]);
+        self.backlog.push_back(Step::Hints(hints));
+        let heard = frames.into_iter().map(|frame| Frame { score: if is_dropped { 0.0 } else { frame.score }, ..frame });
+        self.backlog.extend(heard.map(Step::Frame));
+        if self.settings.mode == Mode::Native {
+            let [audio_start_ms, audio_end_ms] = [span.start, span.end].map(|position| position / SAMPLES_PER_MS);
+            let mark = UnitMark { index: self.ear.units, audio_start_ms, audio_end_ms };
+            self.ear.units += 1;
+            self.stamp.unit = Some(mark);
+            self.backlog.push_back(Step::Decide(is_final));
+        }
+    }
+
+    pub(super) fn heed(&mut self, mut hints: Hints) {
+        if let Some(words) = hints.transcript.take().filter(|_| self.ear.hinted_words.len() < MAX_HINTED_BYTES) {
+            self.ear.hinted_words.extend(words.chars().take(MAX_HINTED_BYTES));
+        }
+        self.ear.may_hold_speech |= hints.is_speech == Some(true);
+        let ruling = |hints: &Hints| match hints.overlap_action {
+            Some(action) => Some((action, OverlapReason::ClientAction)),
+            None if hints.force_barge_in => Some((OverlapAction::BargeIn, OverlapReason::ClientForceBargeIn)),
+            None => hints.force_listen.then_some((OverlapAction::Listen, OverlapReason::ClientForceListen)),
+        };
+        let previous = ruling(&std::mem::replace(&mut self.ear.hints, hints));
+        match ruling(&self.ear.hints).filter(|_| self.is_replying()) {
+            Some((OverlapAction::BargeIn, reason)) => {
+                self.report_overlap(OverlapAction::BargeIn, reason, 0);
+                self.interrupt(CancelReason::BargeIn);
+                self.ear.turns.overrule(OverlapReason::Speech);
+            }
+            Some((action, reason)) if previous != Some((action, reason)) => self.report_overlap(action, reason, 0),
+            _ => {}
+        }
+    }
+
+    pub(super) fn hear_frame(&mut self, Frame { end, mut score }: Frame) {
+        let (rules, ear) = (self.rules(), &mut self.ear);
+        let latest = |samples: usize| ear.recording.copy(end.saturating_sub(samples as u64)..end);
+        ear.may_hold_speech |= score >= FAINT_SPEECH;
+        if self.settings.turn_detection.is_none() {
+            let is_loud = || {
+                let power = latest(Vad::FRAME).iter().map(|sample| sample * sample).sum::<f32>() / Vad::FRAME as f32;
+                power.sqrt() >= self.settings.overlap.silence_rms
+            };
+            score = match (ear.hints.is_speech, rules.ends_turns) {
+                (Some(false), _) => 0.0,
+                (_, true) => score,
+                (hint, false) => f32::from(hint.unwrap_or_else(is_loud)),
+            };
+        }
+        if ear.echo.is_possible(end) {
+            let was_locked = ear.echo.is_locked();
+            if ear.echo.explains(&latest(Echo::WINDOW), end) {
+                score = 0.0;
+                // What started the doubt was the same echo, before there was enough of it to recognise.
+                if !was_locked {
+                    ear.turns.overrule(OverlapReason::Echo);
+                }
+            }
+        }
+        let is_filtered = rules.ends_turns || rules.detection.interrupt_response;
+        let over_reply = is_filtered && self.is_replying_at(self.now + LAST_WORD);
+        self.ear.turns.hear(Frame { end, score }, &rules, over_reply);
+    }
+
+    /// In native mode each unit is either spoken over or listened to.
+    pub(super) fn decide(&mut self, is_final: bool) {
+        self.advance_replies();
+        // A final unit's decision comes after its commit.
+        if !is_final && self.replies.is_empty() {
+            self.emit_decision(Event::Listen(ListenReason::Decided));
+        }
+    }
+
+    pub(super) fn follow_cues(&mut self) {
+        let rules = self.rules();
+        while let Some(cue) = self.ear.turns.next_cue(&rules) {
+            match cue {
+                Cue::Started { start, over_reply } => self.give_floor(start, over_reply, &rules),
+                Cue::Check(span) => {
+                    let language = language(&self.settings).or(self.ear.language.clone());
+                    let glimpse = Utterance { language, prompt: None, is_glimpse: true, ..self.utterance(span) };
+                    self.ear.check = Some(self.jobs.submit(Job::Hear(glimpse)));
+                }
+                Cue::Dismissed { reason, voiced } => {
+                    self.ear.has_dismissed = true;
+                    self.report_overlap(OverlapAction::Drop, reason, voiced);
+                }
+                Cue::Draft(span) => {
+                    let job = self.jobs.submit(Job::Hear(self.utterance(span)));
+                    self.ear.draft = Some(Draft { job, transcript: None });
+                }
+                Cue::Resumed => self.drop_verdicts(),
+                Cue::Ended(span) => self.end_turn(span, rules.detection.create_response),
+            }
+        }
+    }
+
+    fn give_floor(&mut self, start: u64, over_reply: Option<u64>, rules: &Rules) {
+        let item_id = self.ear.item_id.get_or_insert_with(|| new_id("item")).clone();
+        if rules.ends_turns || self.settings.conduct.decisions {
+            self.emit(Event::SpeechStarted { item_id, audio_start_ms: start / SAMPLES_PER_MS });
+        }
+        if self.is_replying() {
+            let Hints { force_listen, overlap_action, .. } = self.ear.hints;
+            if rules.detection.interrupt_response && !force_listen && overlap_action.is_none() {
+                self.report_overlap(OverlapAction::BargeIn, OverlapReason::Speech, over_reply.unwrap_or(0));
+                // A reply in its last word has been heard.
+                if over_reply.is_some() || !self.replies.is_empty() {
+                    self.interrupt(CancelReason::TurnDetected);
+                }
+            } else {
+                self.report_overlap(OverlapAction::Listen, OverlapReason::ListenOnly, over_reply.unwrap_or(0));
+            }
+        }
+    }
+
+    fn report_overlap(&mut self, action: OverlapAction, reason: OverlapReason, voiced: u64) {
+        let (policy, speech_ms) = (self.settings.overlap.policy, voiced / SAMPLES_PER_MS);
+        self.emit_decision(Event::Overlap(OverlapDecision { policy, action, reason, speech_ms }));
+    }
+
+    pub(super) fn utterance(&self, span: Range<u64>) -> Utterance {
+        self.utterance_of(self.ear.recording.copy(span))
+    }
+
+    pub(super) fn utterance_of(&self, samples: Vec<f32>) -> Utterance {
+        let prompt = self.settings.transcription.as_ref().and_then(|transcription| transcription.prompt.clone());
+        Utterance { samples: samples.into(), language: language(&self.settings), prompt, is_glimpse: false }
+    }
+
+    /// The result of a check, of a draft, or of weighing a draft. A failure is a verdict too, or the turn would hang.
+    pub(super) fn verdict(&mut self, job: JobId, report: Report) {
+        if self.ear.check.take_if(|check| *check == job).is_some() {
+            let Some((voiced, has_ended)) = self.ear.turns.checked() else { return };
+            let is_long = voiced > u64::from(self.settings.overlap.short_ack_ms) * SAMPLES_PER_MS;
+            let reply = self.spoken.back().map_or("", |spoken| &spoken.text);
+            let reason = match &report {
+                Report::Heard(heard) => judge(&Overlapping { transcript: &heard.text, reply, has_ended, is_long }),
+                _ => OverlapReason::Speech,
+            };
+            tracing::debug!(?report, voiced_ms = voiced / SAMPLES_PER_MS, has_ended, ?reason, "checked a sound");
+            return self.ear.turns.judged(reason);
+        }
+        let Some(draft) = self.ear.draft.as_mut().filter(|draft| draft.job == job) else { return };
+        let semantic = self.settings.turn_detection.and_then(|detection| detection.semantic);
+        let ending = match report {
+            Report::Heard(transcript) => {
+                let text = draft.transcript.insert(transcript).text.clone();
+                if semantic.is_some() && has_words(&text) && self.capabilities.thinker_model.is_some() {
+                    let mut messages = self.history(None, None);
+                    messages.push(Message { role: Role::User, text });
+                    let job = self.jobs.submit(Job::WeighTurnEnd(messages));
+                    self.ear.draft.iter_mut().for_each(|draft| draft.job = job);
+                    return;
+                }
+                None
+            }
+            Report::TurnEnd(probability) => Some(probability),
+            _ => None,
+        };
+        let text = draft.transcript.as_ref().map_or("", |transcript| &transcript.text);
+        let patience = patience_ms(text, ending, semantic.unwrap_or(Eagerness::Auto));
+        tracing::debug!(text, ending, patience, "weighed a pause");
+        self.ear.turns.weighed(patience);
+        self.ear.draft.take_if(|draft| draft.transcript.is_none());
+    }
+
+    pub(super) fn drop_verdicts(&mut self) {
+        let jobs = self.ear.draft.take().map(|draft| draft.job).into_iter().chain(self.ear.check.take());
+        jobs.for_each(|job| self.jobs.cancel(job));
+    }
+}

@@ -1,0 +1,254 @@
+//! The session's state machine. It is told the time, and gives back events, receipts and orders for the engine.
+//!
+//! `listening` turns audio into turns, `committing` turns into items, and `replying` items into responses.
+
+mod committing;
+mod editing;
+mod interrupting;
+mod listening;
+mod replying;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::conversation::Conversation;
+use super::input::{Frame, Input, Receipt};
+use super::jobs::Jobs;
+use super::playback::Spoken;
+use super::turns::Closing;
+use crate::config;
+use crate::engine::{Capabilities, Progress};
+use crate::protocol::{Command, Error, Event, Hints, Request, SessionView, Settings, Stamp, TurnState};
+use committing::{Commits, Transcribing};
+use listening::Ear;
+use replying::Reply;
+
+/// With this many turns waiting to be transcribed, further input waits too.
+const MAX_TRANSCRIBING: usize = 4;
+
+pub struct Dialogue {
+    config: Arc<config::Session>,
+    capabilities: Arc<Capabilities>,
+    pub settings: Settings,
+    pub stamp: Stamp,
+    now: Instant,
+
+    /// The rest of the one input in hand, while the turn waits for a verdict.
+    backlog: VecDeque<Step>,
+    owes_receipt: bool,
+    ear: Ear,
+    commits: Commits,
+    conversation: Conversation,
+    transcribing: Vec<Transcribing>,
+    /// The open responses, oldest first.
+    replies: Vec<Reply>,
+    /// The latest spoken replies, open or not.
+    spoken: VecDeque<Spoken>,
+
+    pub jobs: Jobs,
+    pub events: Vec<(Event, Stamp)>,
+    pub receipts: Vec<Receipt>,
+}
+
+enum Step {
+    Hints(Hints),
+    Frame(Frame),
+    /// The end of a unit, and whether a commit follows it.
+    Decide(bool),
+    Close(Closing),
+    Settings(Box<Settings>),
+    Request(Request),
+}
+
+impl Dialogue {
+    pub fn new(id: Arc<str>, settings: Settings, config: Arc<config::Session>, capabilities: Arc<Capabilities>, now: Instant) -> Self {
+        let (backlog, commits, conversation, transcribing, replies, spoken, jobs, events, receipts) = Default::default();
+        Self {
+            config,
+            capabilities,
+            settings,
+            stamp: Stamp { session_id: id, ..Stamp::default() },
+            now,
+            backlog,
+            owes_receipt: false,
+            ear: Ear::new(),
+            commits,
+            conversation,
+            transcribing,
+            replies,
+            spoken,
+            jobs,
+            events,
+            receipts,
+        }
+    }
+
+    pub fn input(&mut self, input: Input, now: Instant) {
+        self.now = now;
+        self.owes_receipt |= !matches!(input, Input::Passing(_));
+        match input {
+            Input::Units(units) => {
+                let mut taken = 0;
+                for unit in units {
+                    if !self.is_ready() {
+                        break;
+                    }
+                    self.take_unit(unit);
+                    self.work_off_backlog();
+                    taken += 1;
+                }
+                self.receipts.push(Receipt::Taken(taken));
+            }
+            Input::Stalled => self.backlog.push_back(Step::Close(Closing::Stall)),
+            Input::Settings(settings) => self.backlog.push_back(Step::Settings(settings)),
+            Input::Request(request) => {
+                if let Command::Commit(_) = request.command {
+                    self.backlog.push_back(Step::Close(Closing::Commit));
+                }
+                self.backlog.push_back(Step::Request(request));
+            }
+            Input::Passing(request) => self.obey(request),
+        }
+        self.settle();
+    }
+
+    pub fn progress(&mut self, Progress { job, report }: Progress, now: Instant) {
+        self.now = now;
+        if let Some(report) = self.jobs.filter(job, report, now) {
+            if self.transcribing.iter().any(|transcribing| transcribing.job == job) {
+                self.transcribed(job, report);
+            } else if let Some(index) = self.replies.iter().position(|reply| reply.job == Some(job)) {
+                self.replies[index].reports.push_back(report);
+            } else {
+                self.verdict(job, report);
+            }
+        }
+        self.settle();
+    }
+
+    /// When [`Self::tick`] next has something to do.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.jobs.next_retry().into_iter().chain(self.idle_deadline()).min()
+    }
+
+    pub fn tick(&mut self, now: Instant) {
+        self.now = now;
+        self.jobs.retry(now);
+        if self.idle_deadline().is_some_and(|deadline| deadline <= now) {
+            self.prompt_idle_caller();
+        }
+        self.settle();
+    }
+
+    /// Does all that the latest news has made possible.
+    fn settle(&mut self) {
+        self.work_off_backlog();
+        self.advance_replies();
+        self.answer_commit();
+        if self.owes_receipt && self.is_ready() {
+            self.owes_receipt = false;
+            self.receipts.push(Receipt::Ready);
+        }
+    }
+
+    fn is_ready(&self) -> bool {
+        let engine_has_room = !self.jobs.hearing_is_refused() && self.transcribing.len() < MAX_TRANSCRIBING;
+        self.backlog.is_empty() && !self.awaits_verdict() && engine_has_room
+    }
+
+    fn work_off_backlog(&mut self) {
+        loop {
+            self.follow_cues();
+            let Some(step) = (!self.awaits_verdict()).then(|| self.backlog.pop_front()).flatten() else { return };
+            match step {
+                Step::Hints(hints) => self.heed(hints),
+                Step::Frame(frame) => self.hear_frame(frame),
+                Step::Decide(is_final) => self.decide(is_final),
+                Step::Close(closing) => self.ear.close(closing),
+                Step::Settings(settings) => {
+                    self.retune(*settings);
+                    self.emit(Event::Updated(self.view().into()));
+                }
+                Step::Request(request) => self.obey(request),
+            }
+        }
+    }
+
+    fn obey(&mut self, Request { event_id, command }: Request) {
+        if let Err(error) = self.carry_out(command) {
+            self.emit(Event::Error(Error { event_id, ..error }));
+        }
+    }
+
+    fn carry_out(&mut self, command: Command) -> Result<(), Error> {
+        match command {
+            Command::Commit(commit) => self.commit(commit)?,
+            Command::ClearInput => {
+                self.clear_input();
+                self.emit(Event::InputCleared);
+            }
+            Command::CreateResponse(options) => self.create_response(*options)?,
+            Command::CancelResponse { response_id } => self.cancel_response(response_id)?,
+            Command::ClearOutput { response_id } => self.clear_output(response_id),
+            Command::BargeIn => self.barge_in(),
+            Command::CancelInput => self.cancel_input(),
+            Command::CreateItem { item, place } => self.create_item(item, &place)?,
+            Command::RetrieveItem { item_id } => self.retrieve_item(&item_id)?,
+            Command::DeleteItem { item_id } => self.delete_item(item_id)?,
+            Command::TruncateItem { item_id, content_index, audio_end_ms } => {
+                self.truncate_item(item_id, content_index, audio_end_ms)?;
+            }
+            Command::AckPlayback(ack) => self.acknowledge(ack)?,
+            Command::SignalTurn { name, state } => {
+                self.emit(Event::TurnSignal { name, state: state.unwrap_or(self.turn_state()) });
+            }
+            Command::Heartbeat => self.emit(Event::HeartbeatAck),
+            Command::Close { reason } => self.emit(Event::Closed { reason }),
+            Command::Refuse(error) => return Err(error),
+            // The append buffer takes the first two, and the journal the last.
+            Command::Append(_) | Command::Update(_) | Command::AckEvents { .. } => {}
+        }
+        Ok(())
+    }
+
+    fn emit(&mut self, event: Event) {
+        self.events.push((event, self.stamp.clone()));
+    }
+
+    /// For what only some dialects can say.
+    fn emit_decision(&mut self, event: Event) {
+        if self.settings.conduct.decisions {
+            self.emit(event);
+        }
+    }
+
+    pub fn view(&self) -> SessionView {
+        SessionView {
+            settings: self.settings.clone(),
+            instructions: self.settings.instructions.clone().unwrap_or_else(|| self.config.instructions.clone()),
+            voice: self.voice_name(&self.settings),
+            turn_state: self.turn_state(),
+            active_response_id: self.replies.first().map(|reply| reply.response.id.clone()),
+            playback: self.spoken.back().map(Spoken::cursor).unwrap_or_default(),
+        }
+    }
+
+    fn voice_name(&self, settings: &Settings) -> Option<String> {
+        settings.voice.clone().or_else(|| Some(self.capabilities.voices.first()?.name.clone()))
+    }
+
+    fn turn_state(&self) -> TurnState {
+        if self.ear.item_id.is_some() {
+            TurnState::UserSpeaking
+        } else if !self.replies.is_empty() {
+            TurnState::AssistantGenerating
+        } else if self.is_replying() {
+            TurnState::AssistantPlaying
+        } else if self.commits.is_unanswered {
+            TurnState::UserCommitted
+        } else {
+            TurnState::Idle
+        }
+    }
+}

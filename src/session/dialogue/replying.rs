@@ -1,0 +1,280 @@
+//! A response's life: it opens, waits for its transcripts and its turn to speak, streams, and ends exactly once.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use super::Dialogue;
+use crate::engine::{self, Delivery, Job, JobId, Message, Report, Sampling};
+use crate::media::{MODEL_RATE, Resampler};
+use crate::protocol::*;
+use crate::session::audio::Encoder;
+use crate::session::conversation::{Conversation, new_id};
+use crate::session::playback::Spoken;
+use crate::session::settings::{check, voice};
+
+const MAX_OPEN: usize = 8;
+/// The spoken replies that can still be acknowledged or truncated.
+const MAX_SPOKEN: usize = 64;
+
+pub struct Reply {
+    pub response: Response,
+    pub job: Option<JobId>,
+    /// The engine's results that have not been sent on yet.
+    pub reports: VecDeque<Report>,
+    /// What it answers, if that is not the conversation.
+    pub input: Option<Conversation>,
+    pub follows_commit: bool,
+    instructions: Option<String>,
+    /// It waits for the transcripts of the jobs up to this one.
+    last_input: JobId,
+    asked: Instant,
+    text: String,
+    sound: Option<Sound>,
+}
+
+struct Sound {
+    delivery: Delivery,
+    encoder: Encoder,
+    /// To the rate that echo is recognised at.
+    monitor: Option<Resampler>,
+}
+
+impl Reply {
+    pub fn ids(&self) -> ResponseIds {
+        ResponseIds { response_id: self.response.id.clone(), item_id: self.response.item.id.clone() }
+    }
+
+    /// Whether the caller can talk over it.
+    pub fn holds_floor(&self) -> bool {
+        self.sound.is_some() || !self.response.out_of_band
+    }
+}
+
+impl Dialogue {
+    pub(super) fn has_open_reply(&self) -> bool {
+        self.replies.iter().any(|reply| !reply.response.out_of_band)
+    }
+
+    pub(super) fn create_response(&mut self, options: ResponseOptions) -> Result<(), Error> {
+        if self.settings.conduct.response_needs_input && !self.commits.is_unanswered && !self.has_open_reply() {
+            return match self.settings.mode {
+                Mode::Native => Ok(()),
+                _ => Err(Error::new(Code::ResponseWithoutInput, "there is nothing new to answer; commit some input first")),
+            };
+        }
+        self.open_reply(options, self.now)
+    }
+
+    fn open_reply(&mut self, options: ResponseOptions, asked: Instant) -> Result<(), Error> {
+        let ResponseOptions { out_of_band, input, instructions, modality, output_format, voice: voice_name, speed, temperature, max_tokens, metadata } = options;
+        if self.settings.mode == Mode::Transcription || self.capabilities.thinker_model.is_none() {
+            return Err(Error::new(Code::Unsupported, "this session only transcribes, and cannot respond"));
+        }
+        if (!out_of_band && self.has_open_reply()) || self.replies.len() >= MAX_OPEN {
+            let message = format!("the conversation already has an active response, {}", self.replies[0].response.id);
+            return Err(Error::new(Code::ResponseAlreadyActive, message));
+        }
+        let mut settings = self.settings.patched(SettingsPatch {
+            instructions: instructions.map(Some),
+            modality,
+            voice: voice_name.map(Some),
+            speed,
+            temperature: temperature.map(Some),
+            max_tokens,
+            ..SettingsPatch::default()
+        });
+        settings.output_format = output_format.unwrap_or(settings.output_format);
+        check(&settings, &self.capabilities)?;
+        let sound = self.sound_for(&settings)?;
+        let input = input.map(|items| self.gather_input(items)).transpose()?;
+
+        let id = new_id("resp");
+        let (kind, status) = (ItemKind::Message(Role::Assistant), ItemStatus::InProgress);
+        let item = Item { id: format!("item_{id}"), kind, status, content: Vec::new() };
+        let mut previous_item_id = None;
+        if !out_of_band {
+            previous_item_id = self.conversation.push(item.clone());
+            self.commits.is_unanswered = false;
+            self.forgive();
+        }
+        let response = Response {
+            id,
+            status: ResponseStatus::InProgress,
+            item,
+            previous_item_id,
+            out_of_band,
+            modality: if sound.is_some() { Modality::Audio } else { Modality::Text },
+            output_format: settings.output_format,
+            voice: self.voice_name(&settings),
+            temperature: settings.temperature,
+            max_tokens: settings.max_tokens,
+            metadata,
+            usage: Usage::default(),
+            playback: Playback::default(),
+            latency: Latency::default(),
+        };
+        self.emit(Event::ResponseOpened(response.clone().into()));
+        let (job, reports, text) = Default::default();
+        let (instructions, last_input) = (settings.instructions, self.jobs.latest());
+        let reply = Reply { response, job, reports, input, follows_commit: true, instructions, last_input, asked, text, sound };
+        if let Some(sound) = &reply.sound {
+            self.spoken.push_back(Spoken::new(reply.ids(), self.capabilities.voices[sound.delivery.voice].sample_rate));
+            self.spoken.drain(..self.spoken.len().saturating_sub(MAX_SPOKEN));
+        }
+        self.replies.push(reply);
+        Ok(())
+    }
+
+    /// A server with no voice answers in text.
+    fn sound_for(&self, settings: &Settings) -> Result<Option<Sound>, Error> {
+        if settings.modality == Modality::Text || self.capabilities.voices.is_empty() {
+            return Ok(None);
+        }
+        let delivery = Delivery { voice: voice(settings, &self.capabilities)?, speed: settings.speed };
+        let rate = self.capabilities.voices[delivery.voice].sample_rate;
+        let encoder = Encoder::new(rate, settings.output_format)?;
+        Ok(Some(Sound { delivery, encoder, monitor: Resampler::new(rate, MODEL_RATE).ok() }))
+    }
+
+    /// The messages of the conversation up to the item `before`, with only what was heard of each spoken reply.
+    pub(super) fn history(&mut self, instructions: Option<&str>, before: Option<&str>) -> Vec<Message> {
+        self.record_what_was_heard();
+        let instructions = instructions.or(self.settings.instructions.as_deref());
+        self.conversation.messages(instructions.unwrap_or(&self.config.instructions), before)
+    }
+
+    pub(super) fn advance_replies(&mut self) {
+        let mut index = 0;
+        while index < self.replies.len() {
+            self.start_reply(index);
+            index += usize::from(self.stream_reply(index));
+        }
+        let is_free = !self.has_open_reply() && self.transcribing.is_empty();
+        let may_answer = is_free && !self.caller_may_be_speaking() && !self.must_listen();
+        if let Some(since) = self.commits.owed.take_if(|_| may_answer) {
+            match self.open_reply(ResponseOptions::default(), since) {
+                Ok(()) => self.start_reply(self.replies.len() - 1),
+                // A server that only transcribes owes nothing.
+                Err(error) if error.code == Code::Unsupported => {}
+                Err(error) => self.emit(Event::Error(error)),
+            }
+        }
+    }
+
+    fn start_reply(&mut self, index: usize) {
+        let reply = &self.replies[index];
+        let awaits_words = self.transcribing.iter().any(|transcribing| transcribing.job <= reply.last_input);
+        let awaits_floor = reply.sound.is_some() && self.replies[..index].iter().any(|earlier| earlier.sound.is_some());
+        if reply.job.is_some() || awaits_words || awaits_floor {
+            return;
+        }
+        let (instructions, item_id) = (reply.instructions.clone(), reply.response.item.id.clone());
+        let messages = match &reply.input {
+            Some(input) => input.messages(instructions.as_ref().unwrap_or(&self.config.instructions), None),
+            None => self.history(instructions.as_deref(), Some(&item_id)),
+        };
+        let Reply { response, job, input, sound, asked, .. } = &mut self.replies[index];
+        response.latency.heard = Some(self.now - *asked);
+        *job = Some(self.jobs.submit(Job::Reply(engine::Reply {
+            messages,
+            sampling: Sampling { temperature: response.temperature.unwrap_or(0.0), seed: fastrand::u64(..) },
+            max_tokens: response.max_tokens.unwrap_or(self.config.max_reply_tokens.get() as usize),
+            delivery: sound.as_ref().map(|sound| sound.delivery),
+            aside: response.out_of_band || input.take().is_some(),
+        })));
+    }
+
+    /// Sends on what the engine has made, and says whether the reply is still open.
+    fn stream_reply(&mut self, index: usize) -> bool {
+        // It does not start over someone who may be taking the turn back.
+        let reply = &self.replies[index];
+        if reply.sound.is_some() && reply.text.is_empty() && self.caller_may_be_speaking() && self.ear.turns.is_doubtful() {
+            return true;
+        }
+        while let Some(report) = self.replies[index].reports.pop_front() {
+            match report {
+                Report::Text(text) => self.send_text(index, text),
+                Report::Clause(clause) => {
+                    let id = &self.replies[index].response.id;
+                    self.spoken.iter_mut().filter(|spoken| spoken.ids.response_id == *id).for_each(|s| s.add_clause(&clause));
+                    self.send_text(index, clause.text);
+                }
+                Report::Audio(samples) => self.send_audio(index, Some(&samples)),
+                Report::Finished(ending) => {
+                    self.send_audio(index, None);
+                    let response = &mut self.replies[index].response;
+                    let engine::Usage { input_tokens, cached_tokens, output_tokens } = ending.usage;
+                    response.usage = Usage { input_tokens, cached_tokens, output_tokens };
+                    let Latency { heard, first_token, .. } = &mut response.latency;
+                    *first_token = heard.zip(ending.timings.first_token).map(|(heard, token)| heard + token);
+                    self.end_reply(index, if ending.out_of_tokens { ResponseStatus::OutOfTokens } else { ResponseStatus::Completed });
+                    return false;
+                }
+                Report::Failed(cause) => {
+                    self.end_reply(index, ResponseStatus::Failed(Error::new(Code::Engine, cause)));
+                    return false;
+                }
+                Report::Accepted | Report::Refused(_) | Report::Heard(_) | Report::TurnEnd(_) => {}
+            }
+        }
+        true
+    }
+
+    fn send_text(&mut self, index: usize, delta: String) {
+        let reply = &mut self.replies[index];
+        reply.text += &delta;
+        reply.response.latency.first_text.get_or_insert(self.now - reply.asked);
+        let event = Event::Text { response: reply.ids(), modality: reply.response.modality, delta };
+        self.emit(event);
+    }
+
+    /// `None` sends the last few samples.
+    fn send_audio(&mut self, index: usize, samples: Option<&[f32]>) {
+        let earliest = self.playback_end().map_or(self.now, |end| end.max(self.now));
+        let reply = &mut self.replies[index];
+        let ids = reply.ids();
+        let spoken = self.spoken.iter_mut().rfind(|spoken| spoken.ids == ids);
+        let (Some(sound), Some(spoken)) = (&mut reply.sound, spoken) else { return };
+        let mut marks = Vec::new();
+        if let Some(samples) = samples {
+            marks = spoken.add_audio(samples.len(), earliest);
+            let mut played = Vec::new();
+            sound.monitor.iter_mut().for_each(|monitor| monitor.push(samples, &mut played));
+            self.ear.echo.play(&played, self.ear.position());
+        }
+        let audio = sound.encoder.encode(samples);
+        if !audio.is_empty() {
+            let latency = &mut reply.response.latency;
+            let first = latency.first_audio.is_none();
+            latency.first_audio.get_or_insert(self.now - reply.asked);
+            let (codec, rate, playback) = (sound.encoder.codec, sound.encoder.rate, spoken.cursor());
+            let delta = AudioDelta { response: ids, audio, codec, rate, first, playback, marks, latency: *latency };
+            self.emit(Event::Audio(delta));
+        }
+    }
+
+    /// The one way that a response ends.
+    pub(super) fn end_reply(&mut self, index: usize, status: ResponseStatus) {
+        let Reply { mut response, job, text, follows_commit, .. } = self.replies.remove(index);
+        job.into_iter().for_each(|job| self.jobs.cancel(job));
+        let is_whole = matches!(status, ResponseStatus::Completed | ResponseStatus::OutOfTokens);
+        response.item.status = if status == ResponseStatus::Completed { ItemStatus::Completed } else { ItemStatus::Incomplete };
+        response.item.content = vec![match self.spoken.iter_mut().rfind(|spoken| spoken.ids.response_id == response.id) {
+            Some(spoken) => {
+                (spoken.is_whole, response.playback) = (is_whole, spoken.cursor());
+                Part::Audio { transcript: Some(text), duration_ms: spoken.sent_ms() }
+            }
+            None => Part::Text(text),
+        }];
+        if let Some(item) = self.conversation.get_mut(&response.item.id) {
+            item.clone_from(&response.item);
+            self.commits.quiet_since = Some(self.now);
+        }
+        self.record_what_was_heard();
+        self.conversation.trim(&self.config);
+        if let Some(commit) = &mut self.commits.open {
+            commit.is_answered |= follows_commit && !matches!(status, ResponseStatus::Cancelled(_));
+        }
+        self.emit(Event::ResponseDone(Response { status, ..response }.into()));
+    }
+}
