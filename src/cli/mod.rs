@@ -1,5 +1,7 @@
 //! The command line. Each command is a file with its `Args` and a `run`.
 
+mod serve;
+
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
@@ -16,6 +18,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Load the models and hold conversations
+    Serve(serve::Args),
     /// Measure a server or the models
     #[command(subcommand)]
     Bench(Bench),
@@ -27,7 +31,7 @@ enum Bench {}
 /// Runs the `antiphon` command with this process's arguments.
 pub fn run() -> ExitCode {
     start_logging();
-    match dispatch(Cli::parse()) {
+    match actix::System::new().block_on(dispatch(Cli::parse())) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {}", one_line(&error));
@@ -36,8 +40,9 @@ pub fn run() -> ExitCode {
     }
 }
 
-fn dispatch(cli: Cli) -> anyhow::Result<()> {
+async fn dispatch(cli: Cli) -> anyhow::Result<()> {
     match cli.command {
+        Command::Serve(args) => serve::run(args).await,
         Command::Bench(bench) => match bench {},
     }
 }

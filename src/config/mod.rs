@@ -60,7 +60,39 @@ impl Config {
         }
         let text = std::str::from_utf8(&bytes)
             .map_err(|error| anyhow!("{name}:{}: the file is not UTF-8", line_at(&bytes, error.valid_up_to())))?;
-        Self::parse(text).map_err(|problem| anyhow!("{name}:{problem}"))
+        let config = Self::parse(text).map_err(|problem| anyhow!("{name}:{problem}"))?;
+        config.check().map_err(|problem| anyhow!("{name}: {problem}"))?;
+        Ok(config)
+    }
+
+    /// What the types alone do not rule out. The upper limits only keep a slip from exhausting the machine.
+    fn check(&self) -> Result<(), String> {
+        let Self { compute, hearing, thinker, talker, code2wav, session, .. } = self;
+        let context = thinker.context_tokens.get();
+        for (key, value, range) in [
+            ("compute.threads", compute.threads, 0..=1024),
+            ("hearing.min_window_s", hearing.min_window_s.get(), 1..=30),
+            ("hearing.workers", hearing.workers.get(), 1..=64),
+            ("hearing.batch", hearing.batch.get(), 1..=64),
+            ("thinker.context_tokens", context, 128..=1 << 20),
+            ("thinker.cache_tokens", thinker.cache_tokens.get(), context..=1 << 22),
+            ("thinker.workers", thinker.workers.get(), 1..=64),
+            ("talker.workers", talker.workers.get(), 1..=64),
+            ("code2wav.workers", code2wav.workers.get(), 1..=64),
+        ] {
+            if !range.contains(&value) {
+                return Err(format!("{key}: {value} is not between {} and {}", range.start(), range.end()));
+            }
+        }
+        if ![80, 1000].contains(&session.unit_ms) || (session.strict_packets && session.unit_ms != 80) {
+            Err(format!("session.unit_ms: {} is neither 80 nor, without strict_packets, 1000", session.unit_ms))
+        } else if !(0.0..=2.0).contains(&talker.noise) {
+            Err(format!("talker.noise: {} is not between 0 and 2", talker.noise))
+        } else if talker.enabled && talker.voices.is_empty() {
+            Err("talker.voices: name a voice, or set talker.enabled to false".into())
+        } else {
+            Ok(())
+        }
     }
 
     /// An error reads `line: key: what is wrong`.
@@ -90,6 +122,21 @@ mod tests {
     fn a_file_saved_on_windows_loads() {
         let config = Config::parse("\u{feff}# Ours\r\n[server]\r\nport = 9000\r\n").unwrap();
         assert_eq!(config.server, Server { port: 9000, ..Server::default() });
+    }
+
+    #[test]
+    fn the_shipped_files_load_and_the_default_one_states_the_defaults() {
+        let load = |name| Config::load(Some(&Path::new(env!("CARGO_MANIFEST_DIR")).join("configs").join(name))).unwrap();
+        assert_eq!(load("default.toml"), Config::default());
+        assert_ne!(load("tiny.toml").thinker.model, Config::default().thinker.model);
+    }
+
+    #[test]
+    fn values_that_cannot_work_are_refused_by_key() {
+        for text in ["thinker.cache_tokens = 1000", "talker.noise = nan", "talker.voices = []", "session.unit_ms = 20"] {
+            let error = Config::parse(text).unwrap().check().unwrap_err();
+            assert!(text.starts_with(error.split(':').next().unwrap()), "{error}");
+        }
     }
 
     #[test]

@@ -13,7 +13,9 @@ pub struct Session {
     pub max_reply_tokens: NonZeroU32,
     /// Tell backchannels and noise from interruptions. Off, any speech but our own echo stops a reply at once.
     pub backchannel_filter: bool,
-    /// Hold native sessions to 16 kHz float packets of at most one 80 ms frame.
+    /// The length of a unit in native duplex sessions that choose none: 80 or 1000.
+    pub unit_ms: u32,
+    /// Hold duplex sessions to 16 kHz packets of at most one 80 ms frame.
     pub strict_packets: bool,
     /// The longest user turn. The detector ends a turn there; with no detector, further audio is refused.
     pub max_turn_s: NonZeroU32,
@@ -41,6 +43,7 @@ impl Default for Session {
             instructions: "You are a helpful voice assistant. Answer in one or two short, plain sentences.".into(),
             max_reply_tokens: n(256),
             backchannel_filter: true,
+            unit_ms: 80,
             strict_packets: false,
             max_turn_s: n(300),
             max_items: n(1024),

@@ -1,9 +1,16 @@
 //! Commands, events and settings, and their spellings on the wire. Nothing here has state.
 
 mod command;
+mod dialect;
+mod error;
 mod event;
+mod read;
 mod settings;
+mod write;
 
 pub use command::*;
+pub use dialect::*;
+pub use error::*;
 pub use event::*;
+pub use read::{Message, Reading};
 pub use settings::*;

@@ -152,6 +152,11 @@ pub enum Eagerness {
     Auto,
 }
 
+impl Eagerness {
+    pub const NAMES: [(&str, Self); 4] =
+        [("low", Self::Low), ("medium", Self::Medium), ("high", Self::High), ("auto", Self::Auto)];
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Transcription {
     /// Echoed, not checked.

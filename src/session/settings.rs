@@ -30,6 +30,10 @@ pub fn check(settings: &Settings, capabilities: &Capabilities) -> Result<(), Err
             .and(within("min_speech_duration_ms", detection.min_speech_ms.into(), 0.0, 10_000.0));
         checked.map_err(|error| Error { code: Code::UnsupportedTurnDetection, ..error })?;
     }
+    if detection(settings).is_none() && settings.overlap.policy == OverlapPolicy::BargeInOnSpeech {
+        let message = "overlap_policy barge_in_on_speech needs turn detection or native mode";
+        return Err(Error::new(Code::UnsupportedTurnDetection, message).at("overlap_policy"));
+    }
     match language(settings) {
         Some(code) if !capabilities.languages.contains(&code) => {
             let message = format!("the model that transcribes does not know the language {code:?}");

@@ -92,9 +92,9 @@ impl Ear {
 impl Dialogue {
     fn rules(&self) -> Rules {
         let detection = detection(&self.settings);
-        let interrupt_response = self.settings.overlap.policy == OverlapPolicy::BargeInOnSpeech;
+        let manual = TurnDetection { min_speech_ms: 0, interrupt_response: false, ..TurnDetection::default() };
         Rules {
-            detection: detection.unwrap_or(TurnDetection { min_speech_ms: 0, interrupt_response, ..Default::default() }),
+            detection: detection.unwrap_or(manual),
             ends_turns: detection.is_some(),
             filters_backchannels: self.config.backchannel_filter,
             longest_turn: u64::from(self.config.max_turn_s.get()) * 1000 * SAMPLES_PER_MS,
@@ -202,8 +202,7 @@ impl Dialogue {
                 }
             }
         }
-        let is_filtered = rules.ends_turns || rules.detection.interrupt_response;
-        let over_reply = is_filtered && self.is_replying_at(self.now + LAST_WORD);
+        let over_reply = rules.ends_turns && self.is_replying_at(self.now + LAST_WORD);
         self.ear.turns.hear(Frame { end, score }, &rules, over_reply);
     }
 

@@ -40,10 +40,6 @@ struct Sound {
 }
 
 impl Reply {
-    pub fn ids(&self) -> ResponseIds {
-        ResponseIds { response_id: self.response.id.clone(), item_id: self.response.item.id.clone() }
-    }
-
     /// Whether the caller can talk over it.
     pub fn holds_floor(&self) -> bool {
         self.sound.is_some() || !self.response.out_of_band
@@ -118,7 +114,7 @@ impl Dialogue {
         let (instructions, last_input) = (settings.instructions, self.jobs.latest());
         let reply = Reply { response, job, reports, input, follows_commit: true, instructions, last_input, asked, text, sound };
         if let Some(sound) = &reply.sound {
-            self.spoken.push_back(Spoken::new(reply.ids(), self.capabilities.voices[sound.delivery.voice].sample_rate));
+            self.spoken.push_back(Spoken::new(reply.response.ids(), self.capabilities.voices[sound.delivery.voice].sample_rate));
             self.spoken.drain(..self.spoken.len().saturating_sub(MAX_SPOKEN));
         }
         self.replies.push(reply);
@@ -224,7 +220,7 @@ impl Dialogue {
         let reply = &mut self.replies[index];
         reply.text += &delta;
         reply.response.latency.first_text.get_or_insert(self.now - reply.asked);
-        let event = Event::Text { response: reply.ids(), modality: reply.response.modality, delta };
+        let event = Event::Text { response: reply.response.ids(), modality: reply.response.modality, delta };
         self.emit(event);
     }
 
@@ -232,7 +228,7 @@ impl Dialogue {
     fn send_audio(&mut self, index: usize, samples: Option<&[f32]>) {
         let earliest = self.playback_end().map_or(self.now, |end| end.max(self.now));
         let reply = &mut self.replies[index];
-        let ids = reply.ids();
+        let ids = reply.response.ids();
         let spoken = self.spoken.iter_mut().rfind(|spoken| spoken.ids == ids);
         let (Some(sound), Some(spoken)) = (&mut reply.sound, spoken) else { return };
         let mut marks = Vec::new();

@@ -1,0 +1,25 @@
+//! `antiphon serve`
+
+use std::path::PathBuf;
+
+use crate::config::Config;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The address to listen on [default: 127.0.0.1]
+    #[arg(long)]
+    host: Option<String>,
+    /// The port to listen on; 0 takes any that is free [default: 8000]
+    #[arg(long)]
+    port: Option<u16>,
+    /// A TOML file of settings; configs/default.toml explains each
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let mut config = Config::load(args.config.as_deref())?;
+    config.server.host = args.host.unwrap_or(config.server.host);
+    config.server.port = args.port.unwrap_or(config.server.port);
+    crate::server::serve(config).await
+}

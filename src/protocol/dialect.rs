@@ -1,0 +1,85 @@
+//! The three wire protocols, and how to tell which one a client speaks.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::{Codec, Conduct, HistoryPolicy, Mode, Settings, SettingsPatch};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    /// OpenAI's Realtime API as it is now.
+    Ga,
+    /// OpenAI's Realtime API as it was in beta.
+    Beta,
+    /// vLLM-Omni's.
+    Duplex,
+}
+
+/// How one session's messages are spelled.
+#[derive(Clone, Debug)]
+pub struct Wire {
+    pub dialect: Dialect,
+    /// The client asked for Antiphon's own events and fields.
+    pub extensions: bool,
+    pub server: Arc<ServerFacts>,
+}
+
+/// What sessions say about the server that they run on.
+#[derive(Clone, Debug, Default)]
+pub struct ServerFacts {
+    pub model: String,
+    pub max_sessions: usize,
+    pub unit_ms: u32,
+    pub strict_packets: bool,
+    pub can_reply: bool,
+}
+
+impl Dialect {
+    /// What the `session` of a first `session.update` gives away, when the handshake did not.
+    pub fn of_session(session: &Value) -> Self {
+        let has = |keys: &[&str]| keys.iter().any(|key| session.get(key).is_some());
+        if has(&["extra_body", "ref_audio", "sample_rate_hz", "overlap_policy", "playback_commit_policy"]) {
+            Self::Duplex
+        } else if has(&["type", "output_modalities", "audio"]) {
+            Self::Ga
+        } else if has(&[
+            "modalities",
+            "input_audio_format",
+            "output_audio_format",
+            "input_audio_transcription",
+            "turn_detection",
+            "voice",
+            "max_response_output_tokens",
+        ]) {
+            Self::Beta
+        } else {
+            Self::Ga
+        }
+    }
+}
+
+impl Wire {
+    pub fn default_settings(&self) -> Settings {
+        Settings { report_settled: self.extensions, ..Settings::default() }.patched(self.with_defaults(SettingsPatch::default()))
+    }
+
+    /// Fills what a patch leaves unsaid with the defaults in which this dialect differs from OpenAI's.
+    pub fn with_defaults(&self, patch: SettingsPatch) -> SettingsPatch {
+        if self.dialect != Dialect::Duplex {
+            return patch;
+        }
+        let conduct = Conduct { resumable: true, leased: true, decisions: true, response_needs_input: true, any_voice: true };
+        SettingsPatch {
+            mode: patch.mode.or(Some(Mode::Turns)),
+            input_codec: patch.input_codec.or(Some(Codec::Pcm16)),
+            input_rate: patch.input_rate.or(Some(16_000)),
+            output_rate: patch.output_rate.or(Some(None)),
+            turn_detection: patch.turn_detection.or(Some(None)),
+            history: patch.history.or(Some(HistoryPolicy::PlaybackClock)),
+            unit_ms: patch.unit_ms.or(Some(self.server.unit_ms)),
+            conduct: Some(conduct),
+            ..patch
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! The `session` of an update, and the `response` of a request for one. Every dialect's keys are read in all of them.
+
+use std::time::Duration;
+
+use serde_json::{Map, Value};
+
+use super::fields::Fields;
+use super::format::{self, Direction};
+use super::item::input_item;
+use crate::protocol::*;
+
+const MAX_METADATA_BYTES: usize = 16 << 10;
+/// These change nothing here, and are kept only to be sent back.
+const ECHOED: [&str; 9] =
+    ["metadata", "include", "prompt", "tracing", "truncation", "tools", "tool_choice", "reasoning", "overlap_barge_in_ms"];
+
+pub fn patch(session: &Fields) -> Result<SettingsPatch, Error> {
+    for nested in ["audio", "audio.input", "audio.output"] {
+        session.object(&[nested])?;
+    }
+    refuse_tools(session)?;
+    let (input_codec, input_rate) = format::format(session, &["input_audio_format", "audio.input.format"], Direction::In)?;
+    let rate_keys = ["sample_rate_hz", "sample_rate", "audio.input.sample_rate_hz", "audio.input.sample_rate"];
+    let implied_rate = input_codec.map(|codec| format::implied_rate(codec, session.dialect).unwrap_or(16_000));
+    let (output, output_rate) = format::output(session)?;
+    let mut patch = SettingsPatch {
+        model: session.id(&["model"])?,
+        instructions: session.nullable(&["instructions"], Fields::string)?,
+        modality: modality(session)?,
+        input_codec,
+        input_rate: session.small_count(&rate_keys)?.or(input_rate).or(implied_rate),
+        output_codec: output.map(|format| format.codec),
+        output_rate: output.map(|format| format.rate).or(output_rate.map(Some)),
+        voice: voice(session)?.map(Some),
+        speed: session.number(&["speed", "audio.output.speed"])?,
+        temperature: session.nullable(&["temperature"], Fields::number)?,
+        max_tokens: max_tokens(session)?,
+        turn_detection: session.nullable(&["audio.input.turn_detection", "turn_detection"], turn_detection)?,
+        transcription: session.nullable(&["audio.input.transcription", "input_audio_transcription"], transcription)?,
+        echo: echo(session),
+        ..SettingsPatch::default()
+    };
+    match session.dialect {
+        Dialect::Duplex => read_duplex_keys(session, &mut patch)?,
+        _ => patch.mode = session.choice(&["type"], &[("realtime", Mode::Turns), ("transcription", Mode::Transcription)])?,
+    }
+    Ok(patch)
+}
+
+fn read_duplex_keys(session: &Fields, patch: &mut SettingsPatch) -> Result<(), Error> {
+    let either = |key: &str| [format!("extra_body.{key}"), key.into()];
+    let count = |key| session.small_count(&either(key).each_ref().map(String::as_str));
+    let policies = [("listen_only", OverlapPolicy::ListenOnly), ("barge_in_on_speech", OverlapPolicy::BargeInOnSpeech)];
+    let stated = session.choice(&["overlap_policy"], &policies)?;
+    let implied = patch.turn_detection.map(|detection| policies[usize::from(detection.is_some())].1);
+    if (stated, implied) == (Some(OverlapPolicy::ListenOnly), Some(OverlapPolicy::BargeInOnSpeech)) {
+        let message = "turn detection interrupts replies, which overlap_policy listen_only contradicts";
+        return Err(Error::new(Code::UnsupportedTurnDetection, message).at("session.overlap_policy"));
+    }
+    patch.overlap_policy = session.choice(&["extra_body.overlap_policy"], &policies)?.or(stated).or(implied);
+    if let Some(Some(detection)) = &mut patch.turn_detection {
+        detection.interrupt_response = patch.overlap_policy == Some(OverlapPolicy::BargeInOnSpeech);
+    }
+    patch.mode = session.flag(&["extra_body.auto_response"])?.map(|native| if native { Mode::Native } else { Mode::Turns });
+    patch.short_ack_ms = count("overlap_short_ack_ms")?;
+    patch.unit_ms = count("chunk_period_ms")?;
+    patch.force_listen_units = count("force_listen_count")?;
+    patch.silence_rms = session.number(&["extra_body.overlap_silence_rms", "overlap_silence_rms"])?;
+    patch.report_settled = session.flag(&["extra_body.report_settled"])?;
+    let histories = [("ack_only", HistoryPolicy::PlaybackClock), ("commit_all_on_done", HistoryPolicy::AllOnDone)];
+    patch.history = session.choice(&["extra_body.playback_commit_policy", "playback_commit_policy"], &histories)?;
+    let seconds = session.number(&["idle_timeout_s"])?.filter(|&seconds| seconds > 0.0);
+    patch.idle_timeout = seconds.map(|seconds| Some(Duration::from_secs_f32(seconds.min(1e7))));
+    if session.text(&["ref_audio", "extra_body.ref_audio", "extra_body.tts_ref_audio"])?.is_some() {
+        patch.echo.insert("ref_audio_used".into(), false.into());
+    }
+    Ok(())
+}
+
+pub fn response_options(response: &Fields) -> Result<ResponseOptions, Error> {
+    refuse_tools(response)?;
+    let metadata = response.object(&["metadata"])?;
+    if let Some(metadata) = metadata.as_ref().filter(|metadata| metadata.value.to_string().len() > MAX_METADATA_BYTES) {
+        return Err(metadata.invalid("at most 16 KiB long"));
+    }
+    Ok(ResponseOptions {
+        out_of_band: response.choice(&["conversation"], &[("auto", false), ("none", true)])?.unwrap_or(false),
+        input: response.list(&["input"])?.map(|items| items.iter().map(input_item).collect()).transpose()?,
+        instructions: response.string(&["instructions"])?,
+        modality: modality(response)?,
+        output_format: format::output(response)?.0,
+        voice: voice(response)?,
+        speed: response.number(&["speed", "audio.output.speed"])?,
+        temperature: response.number(&["temperature"])?,
+        max_tokens: max_tokens(response)?,
+        metadata: metadata.map(|metadata| metadata.value.clone()),
+    })
+}
+
+/// Taking tools and never calling them would be worse than saying so.
+fn refuse_tools(fields: &Fields) -> Result<(), Error> {
+    let has_tools = fields.list(&["tools", "extra_body.realtime_tools"])?.is_some_and(|tools| !tools.is_empty());
+    if has_tools && fields.value["tool_choice"] != "none" {
+        let message = "this server cannot call tools; declare none, or set tool_choice to \"none\"";
+        return Err(Error::new(Code::Unsupported, message).at(format!("{}.tools", fields.path)));
+    }
+    Ok(())
+}
+
+fn modality(fields: &Fields) -> Result<Option<Modality>, Error> {
+    let mut modality = None;
+    for entry in fields.list(&["output_modalities", "modalities"])?.unwrap_or_default() {
+        modality = match entry.value.as_str() {
+            Some("audio") => Some(Modality::Audio),
+            Some("text") => modality.or(Some(Modality::Text)),
+            _ => return Err(entry.invalid("\"audio\" or \"text\"")),
+        };
+    }
+    Ok(modality)
+}
+
+fn voice(fields: &Fields) -> Result<Option<String>, Error> {
+    fields.id(&["voice.id", "voice", "audio.output.voice.id", "audio.output.voice"])
+}
+
+fn max_tokens(fields: &Fields) -> Result<Option<Option<usize>>, Error> {
+    let Some(found) = fields.find(&["max_output_tokens", "max_response_output_tokens", "max_tokens"]) else { return Ok(None) };
+    match found.value.as_u64().filter(|&count| count > 0) {
+        Some(count) => Ok(Some(Some(count.try_into().unwrap_or(usize::MAX)))),
+        None if found.value.is_null() || found.value == "inf" || fields.dialect == Dialect::Duplex => Ok(Some(None)),
+        None => Err(found.invalid("a positive whole number or \"inf\"")),
+    }
+}
+
+fn turn_detection(session: &Fields, keys: &[&str]) -> Result<Option<TurnDetection>, Error> {
+    let Some(fields) = session.object(keys)? else { return Ok(None) };
+    let read = || {
+        let usual = TurnDetection::default();
+        let is_semantic = fields.choice(&["type"], &[("server_vad", false), ("semantic_vad", true)])?.unwrap_or(false);
+        let eagerness = fields.choice(&["eagerness"], &Eagerness::NAMES)?.unwrap_or(Eagerness::Auto);
+        Ok(TurnDetection {
+            semantic: is_semantic.then_some(eagerness),
+            threshold: fields.number(&["threshold"])?.unwrap_or(usual.threshold),
+            prefix_padding_ms: fields.small_count(&["prefix_padding_ms"])?.unwrap_or(usual.prefix_padding_ms),
+            silence_ms: fields.small_count(&["silence_duration_ms"])?.unwrap_or(usual.silence_ms),
+            min_speech_ms: fields.small_count(&["min_speech_duration_ms"])?.unwrap_or(usual.min_speech_ms),
+            create_response: fields.flag(&["create_response"])?.unwrap_or(true),
+            interrupt_response: fields.flag(&["interrupt_response"])?.unwrap_or(true),
+            idle_timeout_ms: fields.small_count(&["idle_timeout_ms"])?.filter(|&ms| ms > 0),
+        })
+    };
+    let detection = read().map_err(|error: Error| Error { code: Code::UnsupportedTurnDetection, ..error })?;
+    if session.dialect == Dialect::Duplex && !detection.interrupt_response {
+        let message = "in this dialect turn detection always interrupts; set turn_detection to null to listen only";
+        return Err(Error::new(Code::UnsupportedTurnDetection, message).at(fields.path));
+    }
+    Ok(Some(detection))
+}
+
+fn transcription(session: &Fields, keys: &[&str]) -> Result<Option<Transcription>, Error> {
+    let Some(fields) = session.object(keys)? else { return Ok(None) };
+    let prompt = fields.string(&["prompt"])?;
+    if prompt.as_ref().is_some_and(|prompt| prompt.len() > MAX_METADATA_BYTES) {
+        return Err(Error::new(Code::InvalidValue, "a transcription prompt may be 16 KiB long").at(fields.path));
+    }
+    Ok(Some(Transcription { model: fields.id(&["model"])?, language: fields.id(&["language"])?, prompt }))
+}
+
+fn echo(session: &Fields) -> Map<String, Value> {
+    let noise = session.find(&["audio.input.noise_reduction", "input_audio_noise_reduction"]);
+    let stored = ECHOED.iter().filter_map(|&key| Some((key, session.value.get(key)?)));
+    stored.chain(noise.map(|noise| ("noise_reduction", noise.value))).map(|(key, value)| (key.into(), value.clone())).collect()
+}

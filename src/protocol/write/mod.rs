@@ -1,0 +1,103 @@
+//! From events to a dialect's JSON.
+
+mod duplex;
+mod objects;
+mod openai;
+mod session;
+
+use serde_json::{Value, json};
+
+use super::*;
+
+impl Wire {
+    /// An event as any number of messages. If a number is given, they carry it and the ones after it.
+    pub fn write(&self, event: &Event, stamp: &Stamp, number: Option<u64>) -> Vec<String> {
+        let messages = match self.dialect {
+            Dialect::Ga | Dialect::Beta => openai::write(self, event, stamp),
+            Dialect::Duplex => duplex::write(self, event, stamp),
+        };
+        let finish = |(mut message, offset): (Value, u64)| {
+            message["event_id"] = format!("event_{:032x}", fastrand::u128(..)).into();
+            if let Some(first) = number {
+                message["server_event_seq"] = (first + offset).into();
+            }
+            message.to_string()
+        };
+        messages.unwrap_or_else(|| self.common(event, stamp)).into_iter().zip(0..).map(finish).collect()
+    }
+
+    /// The events that every dialect spells alike.
+    fn common(&self, event: &Event, stamp: &Stamp) -> Vec<Value> {
+        let one = |kind, fields| vec![message(kind, fields)];
+        match event {
+            Event::SpeechStarted { item_id, audio_start_ms } => {
+                one("input_audio_buffer.speech_started", json!({"item_id": item_id, "audio_start_ms": audio_start_ms}))
+            }
+            Event::SpeechStopped { item_id, audio_end_ms } => {
+                one("input_audio_buffer.speech_stopped", json!({"item_id": item_id, "audio_end_ms": audio_end_ms}))
+            }
+            Event::IdleTimeout { item_id, audio_start_ms, audio_end_ms } if self.dialect != Dialect::Beta => one(
+                "input_audio_buffer.timeout_triggered",
+                json!({"item_id": item_id, "audio_start_ms": audio_start_ms, "audio_end_ms": audio_end_ms}),
+            ),
+            Event::InputCleared => one("input_audio_buffer.cleared", json!({})),
+            Event::Transcribed { item_id, content_index, transcript, audio_ms } => {
+                let (kind, part) = ("conversation.item.input_audio_transcription", json!({"item_id": item_id, "content_index": content_index}));
+                let usage = json!({"type": "duration", "seconds": *audio_ms as f64 / 1000.0});
+                let delta = message(&format!("{kind}.delta"), merged(part.clone(), json!({"delta": transcript})));
+                let completed = message(&format!("{kind}.completed"), merged(part, json!({"transcript": transcript, "usage": usage})));
+                (self.dialect != Dialect::Duplex && !transcript.is_empty()).then_some(delta).into_iter().chain([completed]).collect()
+            }
+            Event::TranscriptionFailed { item_id, content_index, error } => one(
+                "conversation.item.input_audio_transcription.failed",
+                json!({"item_id": item_id, "content_index": content_index, "error": self.error(error)}),
+            ),
+            Event::ItemCreated { item, previous_item_id } => {
+                let [mut added, done] = self.item_events(self.item(item), previous_item_id.as_deref());
+                added.extend(done);
+                added
+            }
+            Event::ItemRetrieved(item) => one("conversation.item.retrieved", json!({"item": self.item(item)})),
+            Event::ItemDeleted { item_id } => one("conversation.item.deleted", json!({"item_id": item_id})),
+            Event::ItemTruncated { item_id, content_index, audio_end_ms } => one(
+                "conversation.item.truncated",
+                json!({"item_id": item_id, "content_index": content_index, "audio_end_ms": audio_end_ms}),
+            ),
+            Event::OutputCleared { response_id } => {
+                let unnamed = if self.dialect == Dialect::Duplex { Value::Null } else { "".into() };
+                one("output_audio_buffer.cleared", json!({"response_id": response_id.as_deref().map_or(unnamed, Value::from)}))
+            }
+            Event::Error(error) => one("error", json!({"error": self.error(error)})),
+            Event::InputSettled { audio_end_ms } => {
+                one("antiphon.input.settled", json!({"audio_end_ms": audio_end_ms, "turn_id": stamp.turn_id}))
+            }
+            Event::ReplyCut { response, audio_end_ms, heard } if self.extensions => one(
+                "antiphon.response.cut",
+                json!({"response_id": response.response_id, "item_id": response.item_id, "audio_end_ms": audio_end_ms, "heard": heard}),
+            ),
+            _ => Vec::new(),
+        }
+    }
+}
+
+fn message(kind: &str, fields: Value) -> Value {
+    merged(json!({"type": kind}), fields)
+}
+
+/// Two objects as one.
+fn merged(mut first: Value, second: Value) -> Value {
+    if let (Some(first), Value::Object(second)) = (first.as_object_mut(), second) {
+        first.extend(second);
+    }
+    first
+}
+
+fn without_nulls(mut object: Value) -> Value {
+    object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    object
+}
+
+/// As the client wrote it: 0.6, and not the nearest f32.
+fn decimal(number: f32) -> Value {
+    number.to_string().parse::<f64>().map_or(Value::Null, Value::from)
+}

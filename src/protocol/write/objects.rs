@@ -1,0 +1,206 @@
+//! Items, errors and the frame of a response, where the dialects differ only in detail.
+
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde_json::{Value, json};
+
+use super::{merged, message, without_nulls};
+use crate::protocol::*;
+
+impl Wire {
+    pub(super) fn item(&self, item: &Item) -> Value {
+        let status = match item.status {
+            ItemStatus::InProgress => "in_progress",
+            ItemStatus::Completed => "completed",
+            ItemStatus::Incomplete => "incomplete",
+        };
+        let body = match &item.kind {
+            ItemKind::Message(role) => {
+                let (role, prefix) = match (role, self.dialect) {
+                    (Role::System, _) => ("system", "input_"),
+                    (Role::User, _) => ("user", "input_"),
+                    (Role::Assistant, Dialect::Beta) => ("assistant", ""),
+                    (Role::Assistant, _) => ("assistant", "output_"),
+                };
+                let part = |part: &Part| match part {
+                    Part::Text(text) => json!({"type": format!("{prefix}text"), "text": text}),
+                    Part::Audio { transcript, duration_ms } if self.dialect == Dialect::Duplex => {
+                        let transcript = transcript.as_deref().unwrap_or_default();
+                        json!({"type": format!("{prefix}audio"), "transcript": transcript, "audio_duration_ms": duration_ms})
+                    }
+                    Part::Audio { transcript, .. } => json!({"type": format!("{prefix}audio"), "transcript": transcript}),
+                };
+                json!({"type": "message", "role": role, "content": item.content.iter().map(part).collect::<Value>()})
+            }
+            ItemKind::FunctionCall { call_id, name, arguments } => {
+                json!({"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments})
+            }
+            ItemKind::FunctionCallOutput { call_id, output } => {
+                json!({"type": "function_call_output", "call_id": call_id, "output": output})
+            }
+        };
+        merged(json!({"id": item.id, "object": "realtime.item", "status": status}), body)
+    }
+
+    /// What announces an item, and what says that it is complete.
+    pub(super) fn item_events(&self, item: Value, previous_item_id: Option<&str>) -> [Vec<Value>; 2] {
+        let stages: [&[&str]; 2] = match self.dialect {
+            Dialect::Ga => [&["added"], &["done"]],
+            Dialect::Beta => [&["created"], &[]],
+            Dialect::Duplex => [&["added", "created"], &["done"]],
+        };
+        let fields = json!({"previous_item_id": previous_item_id, "item": item});
+        stages.map(|names| names.iter().map(|name| message(&format!("conversation.item.{name}"), fields.clone())).collect())
+    }
+
+    /// The name of a response's stream of `audio`, `audio_transcript` or `text`, at `delta` or `done`.
+    fn stream(&self, stream: &str, stage: &str) -> String {
+        match self.dialect {
+            Dialect::Beta => format!("response.{stream}.{stage}"),
+            Dialect::Duplex if stream == "text" => format!("response.output_audio_transcript.{stage}"),
+            _ => format!("response.output_{stream}.{stage}"),
+        }
+    }
+
+    pub(super) fn text_delta(&self, ids: &ResponseIds, modality: Modality, delta: &str) -> Value {
+        let stream = if modality == Modality::Audio { "audio_transcript" } else { "text" };
+        part_event(&self.stream(stream, "delta"), ids, json!({"delta": delta}))
+    }
+
+    pub(super) fn audio_delta(&self, delta: &AudioDelta) -> Value {
+        let mut event = part_event(&self.stream("audio", "delta"), &delta.response, json!({}));
+        event["delta"] = STANDARD.encode(&delta.audio).into();
+        event
+    }
+
+    /// `created` is the dialect's `response.created`.
+    pub(super) fn open_response(&self, response: &Response, created: Value) -> Vec<Value> {
+        let item = self.item(&response.item);
+        let [mut announced, _] = self.item_events(item.clone(), response.previous_item_id.as_deref());
+        announced.retain(|_| !response.out_of_band);
+        let added = message("response.output_item.added", json!({"response_id": response.id, "output_index": 0, "item": item}));
+        announced.insert(if self.dialect == Dialect::Duplex { announced.len() } else { 0 }, added);
+        let has_part = self.dialect != Dialect::Duplex || response.modality == Modality::Audio;
+        let part = part_event("response.content_part.added", &response.ids(), json!({"part": part(response.modality, "")}));
+        [created].into_iter().chain(announced).chain(has_part.then_some(part)).collect()
+    }
+
+    /// `item` is the finished item, and `done` the dialect's `response.done`.
+    pub(super) fn close_response(&self, response: &Response, item: Value, mut done: Value) -> Vec<Value> {
+        let (ids, is_duplex) = (response.ids(), self.dialect == Dialect::Duplex);
+        let text = match response.item.content.first() {
+            Some(Part::Text(text) | Part::Audio { transcript: Some(text), .. }) => text,
+            _ => "",
+        };
+        let mut events = Vec::new();
+        if response.modality == Modality::Audio || is_duplex {
+            events.push(part_event(&self.stream("audio", "done"), &ids, json!({})));
+            events.push(part_event(&self.stream("audio_transcript", "done"), &ids, json!({"transcript": text})));
+            events.retain(|_| !is_duplex || !text.is_empty());
+        } else {
+            events.push(part_event(&self.stream("text", "done"), &ids, json!({"text": text})));
+        }
+        if response.modality == Modality::Audio || !is_duplex {
+            events.push(part_event("response.content_part.done", &ids, json!({"part": part(response.modality, text)})));
+        }
+        events.push(message("response.output_item.done", json!({"response_id": response.id, "output_index": 0, "item": item})));
+        let [_, complete] = self.item_events(item, response.previous_item_id.as_deref());
+        events.extend(complete.into_iter().filter(|_| !response.out_of_band));
+        if self.extensions {
+            let Latency { heard, first_token, first_text, first_audio } = response.latency;
+            let [heard, first_token, first_text, first_audio] = [heard, first_token, first_text, first_audio].map(milliseconds);
+            done["antiphon_latency_ms"] =
+                json!({"heard": heard, "first_token": first_token, "first_text": first_text, "first_audio": first_audio});
+        }
+        events.push(done);
+        events
+    }
+
+    /// The `status` of a response, and its `status_details`.
+    pub(super) fn status(&self, status: &ResponseStatus) -> (&'static str, Value) {
+        let is_duplex = self.dialect == Dialect::Duplex;
+        let (name, reason) = match status {
+            ResponseStatus::InProgress => return ("in_progress", Value::Null),
+            ResponseStatus::Completed if is_duplex => ("completed", "stop"),
+            ResponseStatus::Completed => return ("completed", Value::Null),
+            // vLLM-Omni's drivers count any other status as a failure.
+            ResponseStatus::OutOfTokens if is_duplex => ("completed", "max_output_tokens"),
+            ResponseStatus::OutOfTokens => ("incomplete", "max_output_tokens"),
+            ResponseStatus::Cancelled(CancelReason::TurnDetected) => ("cancelled", "turn_detected"),
+            ResponseStatus::Cancelled(CancelReason::BargeIn) if is_duplex => ("cancelled", "barge_in"),
+            ResponseStatus::Cancelled(CancelReason::OutputCleared) if is_duplex => ("cancelled", "output_audio_buffer_clear"),
+            ResponseStatus::Cancelled(_) => ("cancelled", "client_cancelled"),
+            ResponseStatus::Failed(error) => {
+                let reason = is_duplex.then(|| self.code(error.code));
+                return ("failed", without_nulls(json!({"type": "failed", "reason": reason, "error": self.error(error)})));
+            }
+        };
+        (name, json!({"type": name, "reason": reason}))
+    }
+
+    pub(super) fn error(&self, error: &Error) -> Value {
+        let kind = match error.code {
+            Code::ServerFull | Code::InputBackpressure | Code::OutputBackpressure => "rate_limit_error",
+            Code::Engine | Code::CommitTooLong => "server_error",
+            _ => "invalid_request_error",
+        };
+        without_nulls(json!({
+            "type": kind,
+            "code": self.code(error.code),
+            "message": error.message,
+            "param": error.param,
+            "event_id": error.event_id,
+            "retryable": (error.code == Code::ServerFull).then_some(true),
+        }))
+    }
+
+    fn code(&self, code: Code) -> &'static str {
+        let (openai, duplex) = match code {
+            Code::Wire(name) => return name,
+            Code::InvalidValue => ("invalid_value", "bad_event"),
+            Code::Unsupported => ("unsupported_feature", "unsupported"),
+            Code::InputEmpty => ("input_audio_buffer_commit_empty", "input_audio_buffer_empty"),
+            Code::ResponseAlreadyActive => ("conversation_already_has_active_response", "response_already_active"),
+            Code::ResponseNotActive => ("response_cancel_not_active", "response_not_active"),
+            Code::Engine => ("server_error", "engine_error"),
+            Code::UnsupportedAudioFormat => return "unsupported_audio_format",
+            Code::UnsupportedTurnDetection => return "unsupported_turn_detection",
+            Code::InvalidVoice => return "invalid_voice",
+            Code::BadAudio => return "bad_audio",
+            Code::BadPacket => return "bad_event",
+            Code::CommitTooLong => return "internal_error",
+            Code::InputBackpressure => return "input_backpressure",
+            Code::OutputBackpressure => return "output_backpressure",
+            Code::ResponseWithoutInput => return "response_create_without_input",
+            Code::ItemNotFound => return "item_not_found",
+            Code::ItemExists => return "item_exists",
+            Code::PlaybackItemMismatch => return "playback_item_mismatch",
+            Code::PlaybackItemNotFound => return "playback_item_not_found",
+            Code::ServerFull => return "resource_exhausted",
+            Code::ResumeExpired => return "session_resume_expired",
+            Code::ResumeUnsupported => return "unsupported_session_resume",
+            Code::InvalidResumeToken => return "invalid_resume_token",
+            Code::JournalGap => return "journal_gap",
+            Code::ResumeConflict => return "session_resume_conflict",
+        };
+        if self.dialect == Dialect::Duplex { duplex } else { openai }
+    }
+}
+
+pub fn part_event(kind: &str, ids: &ResponseIds, fields: Value) -> Value {
+    let place = json!({"response_id": ids.response_id, "item_id": ids.item_id, "output_index": 0, "content_index": 0});
+    merged(message(kind, place), fields)
+}
+
+fn part(modality: Modality, text: &str) -> Value {
+    match modality {
+        Modality::Audio => json!({"type": "audio", "transcript": text}),
+        Modality::Text => json!({"type": "text", "text": text}),
+    }
+}
+
+pub fn milliseconds(duration: Option<Duration>) -> Option<f64> {
+    duration.map(|duration| duration.as_micros() as f64 / 1000.0)
+}

@@ -1,0 +1,18 @@
+//! The console at `/`, built into the binary.
+
+use actix_web::{HttpResponse, web};
+
+const FILES: [(&str, &str, &str); 5] = [
+    ("/", "text/html; charset=utf-8", include_str!("console/index.html")),
+    ("/console/style.css", "text/css", include_str!("console/style.css")),
+    ("/console/main.js", "text/javascript", include_str!("console/main.js")),
+    ("/console/audio.js", "text/javascript", include_str!("console/audio.js")),
+    ("/console/capture.js", "text/javascript", include_str!("console/capture.js")),
+];
+
+pub fn routes(config: &mut web::ServiceConfig) {
+    for (path, content_type, body) in FILES {
+        let policy = ("Content-Security-Policy", "default-src 'self'; img-src data:; frame-ancestors 'none'");
+        config.route(path, web::get().to(move || async move { HttpResponse::Ok().content_type(content_type).insert_header(policy).body(body) }));
+    }
+}

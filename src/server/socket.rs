@@ -1,0 +1,250 @@
+//! The socket actor: framing and one dialect, and nothing else. It is the only user of actix-web-actors.
+
+#![allow(deprecated)]
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use actix::prelude::*;
+use actix_http::error::PayloadError;
+use actix_http::ws::Item;
+use actix_web::{HttpRequest, HttpResponse, web};
+use actix_web_actors::ws;
+use futures_util::StreamExt;
+
+use super::handshake::Handshake;
+use super::{State, Warm, watchdog};
+use crate::protocol::{self, Code, Command, Dialect, Error, Event, Mode, Reading, Request, SettingsPatch, Stamp, Wire};
+use crate::session::{Commands, Output, Outputs, Render, Sessions};
+
+const FIRST_MESSAGE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A close frame's reason has to fit in a control frame.
+const MAX_REASON_BYTES: usize = 120;
+
+struct Socket {
+    sessions: Sessions,
+    handshake: Handshake,
+    wire: Wire,
+    commands: Option<Commands>,
+    /// The start of a message that comes in several frames, unless it is already over the limit.
+    fragments: Option<Vec<u8>>,
+    max_message_bytes: usize,
+    /// The bytes that have arrived since the last whole frame.
+    unframed: Rc<Cell<usize>>,
+    peer_timeout: Duration,
+    last_heard: Rc<Cell<Instant>>,
+    idle_timeout: Option<Duration>,
+    last_message: Instant,
+}
+
+type Context = ws::WebsocketContext<Socket>;
+
+pub async fn upgrade(request: HttpRequest, payload: web::Payload, state: web::Data<State>) -> actix_web::Result<HttpResponse> {
+    ws::handshake(&request)?;
+    let warm = state.warm.clone().wait_for(Option::is_some).await.ok().and_then(|warm| warm.clone());
+    let Some(Warm { sessions, facts }) = warm else { return Ok(super::loading()) };
+    let handshake = Handshake::read(&request);
+    let (max_message_bytes, unframed) = (state.config.max_message_bytes.get(), Rc::new(Cell::new(0_usize)));
+    let peer_timeout = Duration::from_secs(state.config.peer_timeout_s.get().min(u32::MAX.into()));
+    let socket = Socket {
+        sessions,
+        wire: Wire { dialect: handshake.dialect.unwrap_or(Dialect::Ga), extensions: handshake.extensions, server: facts },
+        handshake,
+        commands: None,
+        fragments: None,
+        max_message_bytes,
+        unframed: Rc::clone(&unframed),
+        peer_timeout,
+        last_heard: watchdog::watch(&request, peer_timeout),
+        idle_timeout: None,
+        last_message: Instant::now(),
+    };
+    // The codec buffers a whole frame before it looks at its size, so the bound on memory has to be kept here.
+    let payload = payload.map(move |bytes| {
+        unframed.set(unframed.get() + bytes.as_ref().map_or(0, |bytes| bytes.len()));
+        if unframed.get() / 2 > max_message_bytes.max(1 << 20) { Err(PayloadError::Overflow) } else { bytes }
+    });
+    ws::WsResponseBuilder::new(socket, &request, payload).frame_size(max_message_bytes).protocols(&["realtime"]).start()
+}
+
+impl Socket {
+    fn render(&self) -> Render {
+        let wire = self.wire.clone();
+        Box::new(move |event, stamp, number| wire.write(event, stamp, number))
+    }
+
+    fn receive(&mut self, bytes: &[u8], ctx: &mut Context) {
+        self.last_message = Instant::now();
+        let text = std::str::from_utf8(bytes).map_err(|_| Error::new(Code::Wire("invalid_json"), "the message is not UTF-8"));
+        let message = match text.and_then(|text| protocol::Message::parse(text, self.wire.dialect)) {
+            Ok(message) => message,
+            Err(error) => return self.refuse(error, ctx),
+        };
+        let is_settling = self.handshake.dialect.is_none() && !message.is_audio();
+        if is_settling {
+            self.wire.dialect = *self.handshake.dialect.insert(message.dialect().unwrap_or(Dialect::Ga));
+            self.commands.iter().for_each(|commands| commands.render_with(self.render()));
+        }
+        let mut request = match message.read(self.wire.dialect) {
+            Reading::Request(request) => request,
+            Reading::Resume(_) if self.commands.is_some() => {
+                return self.refuse(Error::new(Code::ResumeUnsupported, "only a socket's first message can resume"), ctx);
+            }
+            Reading::Resume(resume) => {
+                let (sessions, session_id) = (self.sessions.clone(), resume.session_id.as_str().into());
+                let stamp = Stamp { session_id, ..Stamp::default() };
+                return self.attach(async move { sessions.resume(resume).await }, stamp, None, ctx);
+            }
+        };
+        if let Command::Update(patch) = &mut request.command {
+            self.idle_timeout = patch.idle_timeout.unwrap_or(self.idle_timeout);
+            if is_settling {
+                **patch = self.wire.with_defaults(std::mem::take(patch));
+            }
+        }
+        match request.command {
+            _ if self.commands.is_some() => self.forward(request, bytes.len(), ctx),
+            Command::Update(patch) => self.open(*patch, message.opening_words(), ctx),
+            Command::Refuse(error) if message.dialect().is_some() || error.code == Code::Wire("invalid_session_resume") => {
+                self.fail(Error { event_id: request.event_id, ..error }, &Stamp::default(), ctx);
+            }
+            _ => self.open(SettingsPatch::default(), Some(request), ctx),
+        }
+    }
+
+    /// Nothing more is read from the client until the session has room for this.
+    fn forward(&self, request: Request, bytes: usize, ctx: &mut Context) {
+        if let Some(commands) = self.commands.clone() {
+            ctx.wait(async move { commands.send(request, bytes).await }.into_actor(self));
+        }
+    }
+
+    fn refuse(&self, error: Error, ctx: &mut Context) {
+        match self.commands {
+            Some(_) => self.forward(Request { event_id: None, command: Command::Refuse(error) }, 0, ctx),
+            None => self.fail(error, &Stamp::default(), ctx),
+        }
+    }
+
+    fn open(&self, patch: SettingsPatch, first: Option<Request>, ctx: &mut Context) {
+        let mut settings = self.wire.default_settings();
+        settings.model.clone_from(&self.handshake.model);
+        if self.handshake.transcription_only {
+            settings.mode = Mode::Transcription;
+        }
+        let (sessions, settings, render) = (self.sessions.clone(), settings.patched(patch), self.render());
+        self.attach(async move { sessions.open(settings, render).await }, Stamp::default(), first, ctx);
+    }
+
+    fn attach(
+        &self,
+        attaching: impl Future<Output = Result<(Commands, Outputs), Error>> + 'static,
+        stamp: Stamp,
+        first: Option<Request>,
+        ctx: &mut Context,
+    ) {
+        ctx.wait(attaching.into_actor(self).map(move |attached, socket, ctx| match attached {
+            Ok((commands, outputs)) => {
+                socket.commands = Some(commands);
+                ctx.add_stream(outputs);
+                first.into_iter().for_each(|request| socket.forward(request, 0, ctx));
+            }
+            Err(error) => socket.fail(error, &stamp, ctx),
+        }));
+    }
+
+    /// An error with no session to go on in.
+    fn fail(&self, mut error: Error, stamp: &Stamp, ctx: &mut Context) {
+        let code = match error.code {
+            Code::ServerFull => ws::CloseCode::Again,
+            Code::Wire("event_too_large") => ws::CloseCode::Size,
+            _ => ws::CloseCode::Policy,
+        };
+        if matches!(error.code, Code::InvalidValue | Code::UnsupportedAudioFormat | Code::UnsupportedTurnDetection) {
+            error.code = Code::Wire("invalid_session_config");
+        }
+        let reason = error.message.clone();
+        self.wire.write(&Event::Error(error), stamp, None).into_iter().for_each(|message| ctx.text(message));
+        close(code, &reason, ctx);
+    }
+
+    fn too_large(&self) -> Error {
+        Error::new(Code::Wire("event_too_large"), format!("a message may be {} bytes long at most", self.max_message_bytes))
+    }
+
+    fn join(&mut self, fragment: Item, ctx: &mut Context) {
+        let is_last = matches!(fragment, Item::Last(_));
+        let (Item::FirstText(bytes) | Item::FirstBinary(bytes) | Item::Continue(bytes) | Item::Last(bytes)) = &fragment;
+        if matches!(fragment, Item::FirstText(_) | Item::FirstBinary(_)) {
+            self.fragments = Some(Vec::new());
+        }
+        if self.fragments.take_if(|joined| joined.len() + bytes.len() > self.max_message_bytes).is_some() {
+            self.refuse(self.too_large(), ctx);
+        }
+        self.fragments.iter_mut().for_each(|joined| joined.extend_from_slice(bytes));
+        if let Some(joined) = self.fragments.take_if(|_| is_last) {
+            self.receive(&joined, ctx);
+        }
+    }
+}
+
+fn close(code: ws::CloseCode, reason: &str, ctx: &mut Context) {
+    let fits = |(index, letter): &(usize, char)| index + letter.len_utf8() <= MAX_REASON_BYTES;
+    let description = Some(reason.char_indices().take_while(fits).map(|(_, letter)| letter).collect());
+    ctx.close(Some(ws::CloseReason { code, description }));
+    ctx.stop();
+}
+
+impl Actor for Socket {
+    type Context = Context;
+
+    fn started(&mut self, ctx: &mut Context) {
+        ctx.run_interval(self.peer_timeout / 3, |_, ctx| ctx.ping(b""));
+        ctx.run_interval(Duration::from_secs(1), |socket, ctx| {
+            let silence = socket.last_message.elapsed();
+            if socket.commands.is_none() && silence >= FIRST_MESSAGE_TIMEOUT {
+                socket.refuse(Error::new(Code::Wire("config_timeout"), "no first message came within 10 s"), ctx);
+            } else if socket.idle_timeout.is_some_and(|timeout| silence >= timeout) {
+                close(ws::CloseCode::Normal, "idle_timeout", ctx);
+            }
+        });
+        if self.handshake.autostart {
+            self.open(SettingsPatch::default(), None, ctx);
+        }
+    }
+}
+
+impl StreamHandler<Result<ws::Message, ws::ProtocolError>> for Socket {
+    fn handle(&mut self, frame: Result<ws::Message, ws::ProtocolError>, ctx: &mut Context) {
+        self.last_heard.set(Instant::now());
+        let unframed = self.unframed.take();
+        match frame {
+            Ok(ws::Message::Text(text)) => self.receive(text.as_bytes(), ctx),
+            Ok(ws::Message::Continuation(fragment)) => self.join(fragment, ctx),
+            Ok(ws::Message::Binary(_)) => {
+                let message = "a message must be JSON in a text frame; audio goes in input_audio_buffer.append, as base64";
+                self.refuse(Error::new(Code::Wire("invalid_json"), message), ctx);
+            }
+            Ok(ws::Message::Ping(bytes)) => ctx.pong(&bytes),
+            Ok(ws::Message::Pong(_) | ws::Message::Nop) => {}
+            Ok(ws::Message::Close(reason)) => close(reason.map_or(ws::CloseCode::Normal, |reason| reason.code), "", ctx),
+            // The codec has skipped the frame, and the next one can be read.
+            Err(ws::ProtocolError::Overflow) => {
+                self.fragments = None;
+                self.refuse(self.too_large(), ctx);
+            }
+            Err(_) if unframed > self.max_message_bytes => self.fail(self.too_large(), &Stamp::default(), ctx),
+            Err(cause) => close(ws::CloseCode::Protocol, &cause.to_string(), ctx),
+        }
+    }
+}
+
+impl StreamHandler<Output> for Socket {
+    fn handle(&mut self, output: Output, ctx: &mut Context) {
+        match output {
+            Output::Message(message) => ctx.text(&*message),
+            Output::Close(reason) => close(ws::CloseCode::Normal, &reason, ctx),
+        }
+    }
+}
