@@ -1,1 +1,62 @@
-//! bench
+//! Drivers that measure any Realtime server. They use only the wire.
+
+pub mod folder;
+pub mod latency;
+mod script;
+mod sounds;
+pub mod turns;
+
+use std::fmt;
+
+use serde::Serialize;
+
+/// Speech at the wire's rate, from its first sound to its last.
+#[derive(Clone)]
+pub struct Clip {
+    pub samples: Vec<f32>,
+    /// Where each written word ends: in bytes of its text, and in samples.
+    pub words: Vec<(usize, usize)>,
+}
+
+/// Says a text in the voice with the given number.
+pub type Narrate<'a> = &'a mut dyn FnMut(&str, usize) -> anyhow::Result<Clip>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Spread {
+    pub count: usize,
+    pub median: f64,
+    pub p90: f64,
+    pub mean: f64,
+}
+
+impl Spread {
+    pub fn of(values: impl IntoIterator<Item = f64>) -> Option<Self> {
+        let mut sorted: Vec<f64> = values.into_iter().collect();
+        sorted.sort_by(f64::total_cmp);
+        let (count, last) = (sorted.len(), sorted.len().checked_sub(1)?);
+        let quantile = |share: f64| {
+            let place = share * last as f64;
+            let (below, above) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
+            below + (above - below) * place.fract()
+        };
+        Some(Self { count, median: quantile(0.5), p90: quantile(0.9), mean: sorted.iter().sum::<f64>() / count as f64 })
+    }
+}
+
+impl fmt::Display for Spread {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "median {:.0} ms, p90 {:.0} ms, mean {:.0} ms", self.median, self.p90, self.mean)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quantiles_are_interpolated() {
+        let spread = Spread::of([40.0, 10.0, 30.0, 20.0, 0.0, 200.0]).unwrap();
+        assert_eq!(spread, Spread { count: 6, median: 25.0, p90: 120.0, mean: 50.0 });
+        assert_eq!(Spread::of([]), None);
+    }
+}

@@ -1,12 +1,19 @@
 //! The command line. Each command is a file with its `Args` and a `run`.
 
+mod bench;
+mod say;
 mod serve;
+mod talk;
 
 use std::io::IsTerminal;
+use std::path::Path;
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::{Parser, Subcommand};
 use tracing_subscriber::EnvFilter;
+
+use crate::media::wav_bytes;
 
 /// Live, full-duplex voice conversations with open models.
 #[derive(Parser)]
@@ -20,13 +27,14 @@ struct Cli {
 enum Command {
     /// Load the models and hold conversations
     Serve(serve::Args),
+    /// Hold one turn with a server
+    Talk(talk::Args),
+    /// Speak a text into a file, with no server
+    Say(say::Args),
     /// Measure a server or the models
     #[command(subcommand)]
-    Bench(Bench),
+    Bench(bench::Command),
 }
-
-#[derive(Subcommand)]
-enum Bench {}
 
 /// Runs the `antiphon` command with this process's arguments.
 pub fn run() -> ExitCode {
@@ -43,8 +51,14 @@ pub fn run() -> ExitCode {
 async fn dispatch(cli: Cli) -> anyhow::Result<()> {
     match cli.command {
         Command::Serve(args) => serve::run(args).await,
-        Command::Bench(bench) => match bench {},
+        Command::Talk(args) => talk::run(args).await,
+        Command::Say(args) => say::run(args),
+        Command::Bench(command) => bench::run(command).await,
     }
+}
+
+fn write_wav(path: &Path, samples: &[f32], rate: u32) -> anyhow::Result<()> {
+    std::fs::write(path, wav_bytes(samples, rate)).with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// Logs go to stderr, so that stdout holds only a command's result. `RUST_LOG` overrides the filter.

@@ -1,1 +1,112 @@
-//! client
+//! A client for any server that speaks OpenAI's Realtime API.
+
+mod call;
+mod turn;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use futures_util::{SinkExt, StreamExt};
+use serde_json::{Value, json};
+use tokio::net::TcpStream;
+use tokio_tungstenite::tungstenite::Message;
+use tokio_tungstenite::tungstenite::client::IntoClientRequest;
+use tokio_tungstenite::{MaybeTlsStream, WebSocketStream};
+
+use crate::media::Encoding;
+pub use call::{Call, PACKET};
+pub use turn::Answer;
+
+/// The one PCM rate that every Realtime server takes.
+pub const RATE: u32 = 24_000;
+/// How long a server may stay silent while an answer is due.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct Server {
+    /// The server's Realtime endpoint
+    #[arg(long, default_value = "ws://127.0.0.1:8000/v1/realtime")]
+    pub url: String,
+    /// Sent as a bearer token, for servers that want one
+    #[arg(long, value_name = "KEY")]
+    pub api_key: Option<String>,
+}
+
+pub struct Connection(WebSocketStream<MaybeTlsStream<TcpStream>>);
+
+impl Server {
+    /// Opens a session, and waits until these settings are in force. `turn_detection` may be null.
+    pub async fn connect(&self, mut session: Value, turn_detection: Value) -> Result<Connection> {
+        let url = &self.url;
+        let mut request = url.into_client_request().with_context(|| format!("{url} is not a WebSocket URL"))?;
+        if let Some(key) = &self.api_key {
+            request.headers_mut().insert("Authorization", format!("Bearer {key}").parse().context("bad API key")?);
+        }
+        let connecting = tokio_tungstenite::connect_async_with_config(request, None, true);
+        let connected = tokio::time::timeout(PATIENCE, connecting)
+            .await
+            .map_err(anyhow::Error::from)
+            .and_then(|result| Ok(result?));
+        let mut connection =
+            Connection(connected.with_context(|| format!("cannot connect to {url}; is a server running there?"))?.0);
+
+        session["type"] = "realtime".into();
+        session["audio"]["input"]["turn_detection"] = turn_detection;
+        // A refusal is followed by a close, so the reason has to be read even if this can no longer be sent.
+        let sent = connection.send(json!({"type": "session.update", "session": session})).await;
+        while connection.expect().await?["type"] != "session.updated" {}
+        sent.map(|()| connection)
+    }
+}
+
+impl Connection {
+    pub async fn send(&mut self, event: Value) -> Result<()> {
+        self.0.send(Message::text(event.to_string())).await.context("the connection broke")
+    }
+
+    pub async fn append(&mut self, samples: &[f32]) -> Result<()> {
+        self.send(
+            json!({"type": "input_audio_buffer.append", "audio": STANDARD.encode(Encoding::Pcm16.encode(samples))}),
+        )
+        .await
+    }
+
+    /// The next event, unless `deadline` comes first. An `error` event is an error.
+    pub async fn receive(&mut self, deadline: Instant) -> Result<Option<Value>> {
+        loop {
+            let Ok(message) = tokio::time::timeout_at(deadline.into(), self.0.next()).await else { return Ok(None) };
+            match message.transpose().context("the connection broke")? {
+                Some(Message::Text(text)) => {
+                    let event: Value =
+                        serde_json::from_str(&text).context("the server sent something that is not JSON")?;
+                    if event["type"] == "error" {
+                        bail!("the server says: {}", event["error"]["message"].as_str().unwrap_or(&text));
+                    }
+                    return Ok(Some(event));
+                }
+                None | Some(Message::Close(_)) => bail!("the server closed the connection"),
+                Some(_) => {}
+            }
+        }
+    }
+
+    async fn expect(&mut self) -> Result<Value> {
+        self.receive(Instant::now() + PATIENCE)
+            .await?
+            .ok_or_else(|| anyhow!("the server said nothing for {PATIENCE:?}"))
+    }
+
+    pub async fn say(&mut self, text: &str) -> Result<()> {
+        let item = json!({"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]});
+        self.send(json!({"type": "conversation.item.create", "item": item})).await?;
+        self.send(json!({"type": "response.create"})).await
+    }
+}
+
+fn delta_samples(event: &Value) -> Result<Vec<f32>> {
+    let bytes =
+        STANDARD.decode(event["delta"].as_str().unwrap_or_default()).context("the server's audio is not base64")?;
+    Ok(Encoding::Pcm16.decode(&bytes)?)
+}

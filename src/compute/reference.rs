@@ -191,7 +191,8 @@ impl Backend for Reference {
             for (row, head) in span.rows.clone().flat_map(|row| (0..attention.heads).map(move |head| (row, head))) {
                 // A key (half 0) or value (half 1) as this row sees it.
                 let stored = |at: usize, half: usize| {
-                    let token = &kv.pages[batch.pages(span)[at / PAGE_TOKENS] as usize][attention.layer][at % PAGE_TOKENS];
+                    let token =
+                        &kv.pages[batch.pages(span)[at / PAGE_TOKENS] as usize][attention.layer][at % PAGE_TOKENS];
                     let mut vector = token[(half * heads + head * heads / attention.heads) * dim..][..dim].to_vec();
                     if let Some(table) = attention.relative.map(|(keys, values)| [keys, values][half])
                         && at.abs_diff(span.position(row)) <= table.rows() / 2

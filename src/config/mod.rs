@@ -126,14 +126,16 @@ mod tests {
 
     #[test]
     fn the_shipped_files_load_and_the_default_one_states_the_defaults() {
-        let load = |name| Config::load(Some(&Path::new(env!("CARGO_MANIFEST_DIR")).join("configs").join(name))).unwrap();
+        let load =
+            |name| Config::load(Some(&Path::new(env!("CARGO_MANIFEST_DIR")).join("configs").join(name))).unwrap();
         assert_eq!(load("default.toml"), Config::default());
         assert_ne!(load("tiny.toml").thinker.model, Config::default().thinker.model);
     }
 
     #[test]
     fn values_that_cannot_work_are_refused_by_key() {
-        for text in ["thinker.cache_tokens = 1000", "talker.noise = nan", "talker.voices = []", "session.unit_ms = 20"] {
+        for text in ["thinker.cache_tokens = 1000", "talker.noise = nan", "talker.voices = []", "session.unit_ms = 20"]
+        {
             let error = Config::parse(text).unwrap().check().unwrap_err();
             assert!(text.starts_with(error.split(':').next().unwrap()), "{error}");
         }

@@ -99,7 +99,9 @@ impl Course {
             (Product::Heard(transcript), _) => return last(Report::Heard(transcript)),
             (Product::TurnEnd(probability), _) => return last(Report::TurnEnd(probability)),
             (Product::Failed(cause), _) => return last(Report::Failed(cause)),
-            (Product::Written(ending), None) => return last(Report::Finished(Ending { timings: self.timings, ..ending })),
+            (Product::Written(ending), None) => {
+                return last(Report::Finished(Ending { timings: self.timings, ..ending }));
+            }
             (Product::Token(text), None) if !text.is_empty() => next.reports.push(Report::Text(text)),
             (_, None) => {}
             (product, Some(speech)) => {

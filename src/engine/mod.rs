@@ -4,6 +4,7 @@
 //! worker at a time, for one short step, by earliest deadline.
 
 mod course;
+mod direct;
 mod job;
 mod pipeline;
 mod schedule;
@@ -18,9 +19,9 @@ use actix::{Actor, Arbiter, Recipient, System};
 use anyhow::Context;
 
 use crate::config::Config;
+pub use direct::{Narrator, thinker_speed};
 pub use job::*;
-use pipeline::Pipeline;
-pub use pipeline::{cpu_devices, precision};
+use pipeline::{Pipeline, cpu_devices};
 use schedule::Schedule;
 use scheduler::{Admit, Request, Scheduler};
 use stage::{SeatId, Ticket};
@@ -46,6 +47,7 @@ impl Engine {
     pub fn start(config: &Config) -> anyhow::Result<Self> {
         let mut devices = cpu_devices(&config.compute)?;
         let Pipeline { capabilities, workers } = Pipeline::load(&mut devices[0], config)?;
+        tracing::info!("the models are warm, and computing with {}", devices[0].instructions());
         let max_sessions = config.server.max_sessions;
         let queues = workers.iter().map(|(kind, mailbox, _)| (*kind, *mailbox));
         let schedule = Schedule::new(max_sessions, capabilities.voices.clone(), queues);

@@ -14,9 +14,8 @@ use crate::config::{self, Config};
 use crate::media::MODEL_RATE;
 use crate::models::hub::Checkpoint;
 use crate::models::llama::{Chat, Llama};
-use crate::models::vits::Vits;
 use crate::models::whisper::Whisper;
-use crate::speech::{self, Phonemizer};
+use crate::speech;
 
 pub struct Pipeline<B> {
     pub capabilities: Capabilities,
@@ -29,9 +28,7 @@ pub fn cpu_devices(config: &config::Compute) -> Result<Vec<Cpu>> {
     let (threads, devices) = (if config.threads == 0 { cores } else { config.threads }, config.devices.get());
     ensure!(devices <= threads, "compute.devices is {devices}, but there are only {threads} threads to divide");
     let device = |index| Cpu::new((threads + index) / devices, &config.instructions);
-    let devices = (0..devices).map(device).collect::<Result<Vec<_>, _>>().context("compute.instructions")?;
-    tracing::info!("computing on {threads} threads with {}", devices[0].instructions());
-    Ok(devices)
+    (0..devices).map(device).collect::<Result<_, _>>().context("compute.instructions")
 }
 
 pub fn precision(config: &config::Compute) -> Precision {
@@ -63,16 +60,21 @@ impl<B: Backend> Pipeline<B> {
     }
 
     fn add_hearing(&mut self, device: &mut B, checkpoint: &Checkpoint, config: &Config) -> Result<()> {
-        let (settings, whisper) = (config.hearing.clone(), Whisper::load(device, checkpoint, precision(&config.compute))?);
+        let (settings, whisper) =
+            (config.hearing.clone(), Whisper::load(device, checkpoint, precision(&config.compute))?);
         let language = settings.language.to_lowercase();
         let is_known = language == "auto" || whisper.languages().contains(&language);
-        ensure!(is_known, "hearing.language is {language:?}, which is neither \"auto\" nor a code that the model knows");
+        ensure!(
+            is_known,
+            "hearing.language is {language:?}, which is neither \"auto\" nor a code that the model knows"
+        );
         self.capabilities.hearing_model = checkpoint.name().into();
         self.capabilities.languages = whisper.languages().to_vec();
         let (pool, whisper) = ((settings.workers, settings.mailbox.get()), Arc::new(whisper));
         let make = move |device: &mut B| Hearing::new(device, Arc::clone(&whisper), &settings);
         let hum: Arc<[f32]> = (0..MODEL_RATE).map(|n| 0.01 * (n as f32 * 0.05).sin()).collect();
-        let work = || Work::Hear(Utterance { samples: Arc::clone(&hum), language: None, prompt: None, is_glimpse: false });
+        let work =
+            || Work::Hear(Utterance { samples: Arc::clone(&hum), language: None, prompt: None, is_glimpse: false });
         self.add(device, pool, make, work)
     }
 
@@ -94,11 +96,7 @@ impl<B: Backend> Pipeline<B> {
     fn add_voices(&mut self, device: &mut B, checkpoint: &Checkpoint, config: &Config) -> Result<()> {
         let mut speakers = Vec::new();
         for name in &config.talker.voices {
-            let mut load = || -> Result<_> {
-                let vits = Vits::load(device, checkpoint, name)?;
-                Ok(Speaker { phonemizer: Phonemizer::new(vits.espeak_voice())?, vits })
-            };
-            let speaker = load().with_context(|| format!("cannot load the voice {name:?}"))?;
+            let speaker = Speaker::load(device, checkpoint, name)?;
             let file = name.rsplit('/').next().unwrap_or(name);
             let name = file.strip_suffix(".onnx").unwrap_or(file).into();
             self.capabilities.voices.push(Voice { name, sample_rate: speaker.vits.sample_rate() });

@@ -129,7 +129,8 @@ impl Echo {
         self.learn_gains(delay);
         let mut excess = 0.0;
         for band in 0..BANDS {
-            let ages = (delay.saturating_sub(1)..delay + 24).zip([1.0, 1.0].into_iter().chain((0..).map(|age| REVERBERATION.powi(age))));
+            let ages = (delay.saturating_sub(1)..delay + 24)
+                .zip([1.0, 1.0].into_iter().chain((0..).map(|age| REVERBERATION.powi(age))));
             let lingering = ages.filter_map(|(delay, left)| Some(self.source(frame, delay)?.power[band] * left));
             excess += (spectrum.power[band] - HEADROOM * self.gains[band] * lingering.fold(0.0, f32::max)).max(0.0);
         }
@@ -146,7 +147,8 @@ impl Echo {
         let plain: Vec<_> = pairs.filter(|(heard, source)| heard.likeness(source) > 0.45).collect();
         if plain.len() >= 3 {
             self.gains = std::array::from_fn(|band| {
-                let mut ratios: Vec<f32> = plain.iter().map(|(heard, source)| heard.power[band] / (source.power[band] + 1e-6)).collect();
+                let mut ratios: Vec<f32> =
+                    plain.iter().map(|(heard, source)| heard.power[band] / (source.power[band] + 1e-6)).collect();
                 *ratios.select_nth_unstable_by(plain.len() / 2, f32::total_cmp).1
             });
         }
@@ -165,6 +167,9 @@ impl Echo {
         });
         let length = harmonics.iter().map(|value| value * value).sum::<f32>().sqrt().max(1.0);
         harmonics.iter_mut().for_each(|value| *value /= length);
-        Spectrum { harmonics, power: std::array::from_fn(|band| power[band * BINS / BANDS..][..BINS / BANDS].iter().sum()) }
+        Spectrum {
+            harmonics,
+            power: std::array::from_fn(|band| power[band * BINS / BANDS..][..BINS / BANDS].iter().sum()),
+        }
     }
 }

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 
 pub use echo::Echo;
 pub use encoding::Encoding;
-pub use file::{decode_audio, read_audio, wav_bytes};
+pub use file::{read_audio, wav_bytes};
 pub use mel::Mel;
 pub use resample::{Resampler, resample};
 pub use vad::Vad;

@@ -101,7 +101,11 @@ impl Tensors {
     pub fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
         let found = self.shards.iter().find_map(|shard| Some((shard, shard.metadata.info(name)?)));
         let (shard, info) = found.with_context(|| format!("the weights have no tensor {name}"))?;
-        ensure!(info.shape == shape, "the tensor {name} has the shape {:?}, but the config gives {shape:?}", info.shape);
+        ensure!(
+            info.shape == shape,
+            "the tensor {name} has the shape {:?}, but the config gives {shape:?}",
+            info.shape
+        );
         let decode: fn(&[u8], &mut Vec<f32>) = match info.dtype {
             Dtype::F32 => |bytes, out| out.extend(bytes.as_chunks().0.iter().map(|b| f32::from_le_bytes(*b))),
             Dtype::F16 => |bytes, out| out.extend(bytes.as_chunks().0.iter().map(|b| f16::from_le_bytes(*b).to_f32())),

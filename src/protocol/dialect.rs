@@ -61,7 +61,8 @@ impl Dialect {
 
 impl Wire {
     pub fn default_settings(&self) -> Settings {
-        Settings { report_settled: self.extensions, ..Settings::default() }.patched(self.with_defaults(SettingsPatch::default()))
+        Settings { report_settled: self.extensions, ..Settings::default() }
+            .patched(self.with_defaults(SettingsPatch::default()))
     }
 
     /// Fills what a patch leaves unsaid with the defaults in which this dialect differs from OpenAI's.
@@ -69,7 +70,8 @@ impl Wire {
         if self.dialect != Dialect::Duplex {
             return patch;
         }
-        let conduct = Conduct { resumable: true, leased: true, decisions: true, response_needs_input: true, any_voice: true };
+        let conduct =
+            Conduct { resumable: true, leased: true, decisions: true, response_needs_input: true, any_voice: true };
         SettingsPatch {
             mode: patch.mode.or(Some(Mode::Turns)),
             input_codec: patch.input_codec.or(Some(Codec::Pcm16)),

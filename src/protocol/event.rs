@@ -372,4 +372,3 @@ pub enum OverlapReason {
     Echo,
     ListenOnly,
 }
-

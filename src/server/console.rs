@@ -13,6 +13,11 @@ const FILES: [(&str, &str, &str); 5] = [
 pub fn routes(config: &mut web::ServiceConfig) {
     for (path, content_type, body) in FILES {
         let policy = ("Content-Security-Policy", "default-src 'self'; img-src data:; frame-ancestors 'none'");
-        config.route(path, web::get().to(move || async move { HttpResponse::Ok().content_type(content_type).insert_header(policy).body(body) }));
+        config.route(
+            path,
+            web::get().to(move || async move {
+                HttpResponse::Ok().content_type(content_type).insert_header(policy).body(body)
+            }),
+        );
     }
 }

@@ -19,17 +19,21 @@ pub struct Handshake {
 impl Handshake {
     pub fn read(request: &HttpRequest) -> Self {
         let query: HashMap<_, _> = url::form_urlencoded::parse(request.query_string().as_bytes()).collect();
-        let flag = |name: &str| query.get(name).map(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()));
+        let flag =
+            |name: &str| query.get(name).map(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()));
         let header_has = |name: &str, token: &str| {
             let values = request.headers().get_all(name).filter_map(|value| value.to_str().ok());
             values.flat_map(|value| value.split(',')).any(|value| value.trim().eq_ignore_ascii_case(token))
         };
-        let is_duplex = request.path() == "/v1/duplex" || flag("duplex").unwrap_or(flag("autostart").or(flag("resume")).is_some());
-        let is_beta = header_has("openai-beta", "realtime=v1") || header_has("sec-websocket-protocol", "openai-beta.realtime-v1");
+        let is_duplex =
+            request.path() == "/v1/duplex" || flag("duplex").unwrap_or(flag("autostart").or(flag("resume")).is_some());
+        let is_beta =
+            header_has("openai-beta", "realtime=v1") || header_has("sec-websocket-protocol", "openai-beta.realtime-v1");
         let model = query.get("model").filter(|model| !model.is_empty()).map(|model| model.to_string());
         Self {
             dialect: if is_duplex { Some(Dialect::Duplex) } else { is_beta.then_some(Dialect::Beta) },
-            autostart: !is_duplex || (model.is_some() && flag("autostart") != Some(false) && flag("resume") != Some(true)),
+            autostart: !is_duplex
+                || (model.is_some() && flag("autostart") != Some(false) && flag("resume") != Some(true)),
             model,
             transcription_only: query.get("intent").is_some_and(|intent| intent == "transcription"),
             extensions: flag("extensions").unwrap_or(false),

@@ -82,7 +82,8 @@ async fn health(state: web::Data<State>) -> HttpResponse {
 async fn models(state: web::Data<State>) -> HttpResponse {
     let Some(warm) = state.warm.borrow().clone() else { return loading() };
     let voices: Value = warm.sessions.engine.capabilities().voices.iter().map(|voice| voice.name.as_str()).collect();
-    let model = json!({"id": warm.facts.model, "object": "model", "created": 0, "owned_by": "antiphon", "voices": voices});
+    let model =
+        json!({"id": warm.facts.model, "object": "model", "created": 0, "owned_by": "antiphon", "voices": voices});
     HttpResponse::Ok().json(json!({"object": "list", "data": [model]}))
 }
 
@@ -92,5 +93,6 @@ fn loading() -> HttpResponse {
 
 async fn not_found() -> HttpResponse {
     let message = "there is no such route; conversations are WebSockets at /v1/realtime";
-    HttpResponse::NotFound().json(json!({"error": {"type": "invalid_request_error", "code": "not_found", "message": message}}))
+    HttpResponse::NotFound()
+        .json(json!({"error": {"type": "invalid_request_error", "code": "not_found", "message": message}}))
 }

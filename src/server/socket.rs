@@ -40,7 +40,11 @@ struct Socket {
 
 type Context = ws::WebsocketContext<Socket>;
 
-pub async fn upgrade(request: HttpRequest, payload: web::Payload, state: web::Data<State>) -> actix_web::Result<HttpResponse> {
+pub async fn upgrade(
+    request: HttpRequest,
+    payload: web::Payload,
+    state: web::Data<State>,
+) -> actix_web::Result<HttpResponse> {
     ws::handshake(&request)?;
     let warm = state.warm.clone().wait_for(Option::is_some).await.ok().and_then(|warm| warm.clone());
     let Some(Warm { sessions, facts }) = warm else { return Ok(super::loading()) };
@@ -49,7 +53,11 @@ pub async fn upgrade(request: HttpRequest, payload: web::Payload, state: web::Da
     let peer_timeout = Duration::from_secs(state.config.peer_timeout_s.get().min(u32::MAX.into()));
     let socket = Socket {
         sessions,
-        wire: Wire { dialect: handshake.dialect.unwrap_or(Dialect::Ga), extensions: handshake.extensions, server: facts },
+        wire: Wire {
+            dialect: handshake.dialect.unwrap_or(Dialect::Ga),
+            extensions: handshake.extensions,
+            server: facts,
+        },
         handshake,
         commands: None,
         fragments: None,
@@ -76,7 +84,8 @@ impl Socket {
 
     fn receive(&mut self, bytes: &[u8], ctx: &mut Context) {
         self.last_message = Instant::now();
-        let text = std::str::from_utf8(bytes).map_err(|_| Error::new(Code::Wire("invalid_json"), "the message is not UTF-8"));
+        let text =
+            std::str::from_utf8(bytes).map_err(|_| Error::new(Code::Wire("invalid_json"), "the message is not UTF-8"));
         let message = match text.and_then(|text| protocol::Message::parse(text, self.wire.dialect)) {
             Ok(message) => message,
             Err(error) => return self.refuse(error, ctx),
@@ -89,7 +98,8 @@ impl Socket {
         let mut request = match message.read(self.wire.dialect) {
             Reading::Request(request) => request,
             Reading::Resume(_) if self.commands.is_some() => {
-                return self.refuse(Error::new(Code::ResumeUnsupported, "only a socket's first message can resume"), ctx);
+                return self
+                    .refuse(Error::new(Code::ResumeUnsupported, "only a socket's first message can resume"), ctx);
             }
             Reading::Resume(resume) => {
                 let (sessions, session_id) = (self.sessions.clone(), resume.session_id.as_str().into());
@@ -106,7 +116,9 @@ impl Socket {
         match request.command {
             _ if self.commands.is_some() => self.forward(request, bytes.len(), ctx),
             Command::Update(patch) => self.open(*patch, message.opening_words(), ctx),
-            Command::Refuse(error) if message.dialect().is_some() || error.code == Code::Wire("invalid_session_resume") => {
+            Command::Refuse(error)
+                if message.dialect().is_some() || error.code == Code::Wire("invalid_session_resume") =>
+            {
                 self.fail(Error { event_id: request.event_id, ..error }, &Stamp::default(), ctx);
             }
             _ => self.open(SettingsPatch::default(), Some(request), ctx),
@@ -170,7 +182,10 @@ impl Socket {
     }
 
     fn too_large(&self) -> Error {
-        Error::new(Code::Wire("event_too_large"), format!("a message may be {} bytes long at most", self.max_message_bytes))
+        Error::new(
+            Code::Wire("event_too_large"),
+            format!("a message may be {} bytes long at most", self.max_message_bytes),
+        )
     }
 
     fn join(&mut self, fragment: Item, ctx: &mut Context) {
@@ -223,12 +238,15 @@ impl StreamHandler<Result<ws::Message, ws::ProtocolError>> for Socket {
             Ok(ws::Message::Text(text)) => self.receive(text.as_bytes(), ctx),
             Ok(ws::Message::Continuation(fragment)) => self.join(fragment, ctx),
             Ok(ws::Message::Binary(_)) => {
-                let message = "a message must be JSON in a text frame; audio goes in input_audio_buffer.append, as base64";
+                let message =
+                    "a message must be JSON in a text frame; audio goes in input_audio_buffer.append, as base64";
                 self.refuse(Error::new(Code::Wire("invalid_json"), message), ctx);
             }
             Ok(ws::Message::Ping(bytes)) => ctx.pong(&bytes),
             Ok(ws::Message::Pong(_) | ws::Message::Nop) => {}
-            Ok(ws::Message::Close(reason)) => close(reason.map_or(ws::CloseCode::Normal, |reason| reason.code), "", ctx),
+            Ok(ws::Message::Close(reason)) => {
+                close(reason.map_or(ws::CloseCode::Normal, |reason| reason.code), "", ctx)
+            }
             // The codec has skipped the frame, and the next one can be read.
             Err(ws::ProtocolError::Overflow) => {
                 self.fragments = None;

@@ -44,7 +44,13 @@ pub struct Session {
 pub struct Attach(pub Option<Resume>);
 
 impl Session {
-    pub fn new(config: Arc<config::Session>, dialogue: Dialogue, seat: Seat, buffer: Addr<AppendBuffer>, render: Render) -> Self {
+    pub fn new(
+        config: Arc<config::Session>,
+        dialogue: Dialogue,
+        seat: Seat,
+        buffer: Addr<AppendBuffer>,
+        render: Render,
+    ) -> Self {
         Self {
             input_room: Arc::new(Semaphore::new(config.max_pending_input_bytes.get() as usize)),
             journal: dialogue.settings.conduct.resumable.then(|| Journal::new(&config)),
@@ -78,7 +84,8 @@ impl Session {
             if !self.publish(&event, &stamp) {
                 let (limit, reason) = (self.config.max_pending_output_bytes, "output_backpressure");
                 tracing::warn!(session = &*stamp.session_id, "closed: the client left {limit} bytes of events unread");
-                let error = Error::new(Code::OutputBackpressure, format!("more than {limit} bytes of events were not read"));
+                let error =
+                    Error::new(Code::OutputBackpressure, format!("more than {limit} bytes of events were not read"));
                 return self.end(&[Event::Error(error), Event::Closed { reason: reason.into() }], reason, ctx);
             }
         }
@@ -124,7 +131,8 @@ impl Session {
     fn expiry(&self) -> Option<(Instant, Expiry)> {
         let after = |since: Instant, seconds: std::num::NonZeroU32| since + Duration::from_secs(seconds.get().into());
         let grace = self.detached_at.map(|since| (after(since, self.config.resume_grace_s), Expiry::Disconnected));
-        let lease = self.dialogue.settings.conduct.leased.then(|| (after(self.last_use, self.config.lease_s), Expiry::Idle));
+        let lease =
+            self.dialogue.settings.conduct.leased.then(|| (after(self.last_use, self.config.lease_s), Expiry::Idle));
         grace.into_iter().chain(lease).min_by_key(|(due, _)| *due)
     }
 
@@ -179,10 +187,14 @@ impl Handler<Attach> for Session {
     fn handle(&mut self, Attach(resume): Attach, ctx: &mut Context<Self>) -> Self::Result {
         let replay = resume.as_ref().map(|resume| self.replay_for(resume)).transpose()?;
         let mut secret = [0; 32];
-        getrandom::fill(&mut secret).map_err(|cause| Error::new(Code::Engine, format!("no random numbers: {cause}")))?;
+        getrandom::fill(&mut secret)
+            .map_err(|cause| Error::new(Code::Engine, format!("no random numbers: {cause}")))?;
         let stamp = self.dialogue.stamp.clone();
         if let Some(old) = self.outlet.take() {
-            old.close((self.render)(&Event::Replaced { generation: self.generation }, &stamp, None), "session_replaced");
+            old.close(
+                (self.render)(&Event::Replaced { generation: self.generation }, &stamp, None),
+                "session_replaced",
+            );
         }
         self.generation += 1;
         (self.token, self.detached_at, self.last_use) = (URL_SAFE_NO_PAD.encode(secret), None, Instant::now());
@@ -196,7 +208,8 @@ impl Handler<Attach> for Session {
         // A replay is bounded by the journal, so it is given room of its own.
         let replay = replay.unwrap_or_default();
         let replayed: usize = replay.iter().map(|message| message.len() + 256).sum();
-        let capacity = self.config.max_pending_output_bytes.get().saturating_add(replayed.try_into().unwrap_or(u32::MAX));
+        let capacity =
+            self.config.max_pending_output_bytes.get().saturating_add(replayed.try_into().unwrap_or(u32::MAX));
         let (outlet, outputs) = Outlet::new(capacity, ctx.address().recipient(), generation);
         let greeting = (self.render)(&greeting, &stamp, None).into_iter().map(Arc::from);
         greeting.chain(replay).for_each(|message| _ = outlet.send(message));
@@ -206,7 +219,10 @@ impl Handler<Attach> for Session {
         }
         self.arm_timer(ctx);
         let (buffer, session, room) = (self.buffer.clone(), ctx.address().recipient(), Arc::clone(&self.input_room));
-        Ok((Commands { buffer, session, room, capacity: self.config.max_pending_input_bytes.get(), generation }, outputs))
+        Ok((
+            Commands { buffer, session, room, capacity: self.config.max_pending_input_bytes.get(), generation },
+            outputs,
+        ))
     }
 }
 

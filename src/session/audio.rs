@@ -17,7 +17,10 @@ pub fn encoding(codec: Codec) -> Encoding {
 pub fn input_format(session: InputFormat, codec: Option<Codec>, rate: Option<u32>) -> InputFormat {
     let is_g711 = |codec| matches!(codec, Codec::Ulaw | Codec::Alaw);
     let codec = codec.unwrap_or(session.codec);
-    InputFormat { codec, rate: rate.unwrap_or(if is_g711(codec) && !is_g711(session.codec) { 8000 } else { session.rate }) }
+    InputFormat {
+        codec,
+        rate: rate.unwrap_or(if is_g711(codec) && !is_g711(session.codec) { 8000 } else { session.rate }),
+    }
 }
 
 pub fn check_rate(rate: u32) -> Result<(), Error> {
@@ -32,7 +35,10 @@ pub fn decode(bytes: &[u8], format: InputFormat, config: &config::Session) -> Re
     check_rate(format.rate)?;
     let (encoding, limit) = (encoding(format.codec), config.max_turn_s.get());
     if (bytes.len() / encoding.sample_bytes()) as u64 > u64::from(limit) * u64::from(format.rate) {
-        return Err(Error::new(Code::InputBackpressure, format!("the audio is longer than a turn's limit of {limit} s")));
+        return Err(Error::new(
+            Code::InputBackpressure,
+            format!("the audio is longer than a turn's limit of {limit} s"),
+        ));
     }
     encoding.decode(bytes).map_err(|cause| Error::new(Code::BadAudio, cause.to_string()).at("audio"))
 }

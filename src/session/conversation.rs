@@ -83,7 +83,9 @@ impl Conversation {
         let (max_items, max_bytes) = (config.max_items.get() as usize, config.max_history_bytes.get() as usize);
         let mut bytes: usize = self.items.iter().map(size).sum();
         if self.items.len() > max_items || bytes > max_bytes {
-            while self.items.len() > 1 && (self.items.len() > max_items - max_items / 4 || bytes > max_bytes - max_bytes / 4) {
+            while self.items.len() > 1
+                && (self.items.len() > max_items - max_items / 4 || bytes > max_bytes - max_bytes / 4)
+            {
                 bytes -= self.items.pop_front().map_or(0, |item| size(&item));
             }
         }
@@ -107,6 +109,8 @@ impl Conversation {
             item.content.iter().filter_map(move |part| Some((role?, text(part))))
         });
         let all = [(engine::Role::System, instructions)].into_iter().chain(said);
-        all.filter(|(_, text)| !text.trim().is_empty()).map(|(role, text)| Message { role, text: text.into() }).collect()
+        all.filter(|(_, text)| !text.trim().is_empty())
+            .map(|(role, text)| Message { role, text: text.into() })
+            .collect()
     }
 }

@@ -18,7 +18,8 @@ pub struct Journal {
 
 impl Journal {
     pub fn new(config: &config::Session) -> Self {
-        let (max_bytes, max_age) = (config.journal_bytes.get() as usize, Duration::from_secs(config.journal_s.get().into()));
+        let (max_bytes, max_age) =
+            (config.journal_bytes.get() as usize, Duration::from_secs(config.journal_s.get().into()));
         Self { entries: VecDeque::new(), bytes: 0, last: 0, max_bytes, max_age }
     }
 
@@ -43,7 +44,8 @@ impl Journal {
 
     pub fn replay(&self, after: u64) -> Result<Vec<Arc<str>>, Error> {
         let first = self.entries.len().checked_sub(self.after(after, Code::ResumeConflict)?);
-        let first = first.ok_or_else(|| Error::new(Code::JournalGap, format!("the events after {after} are no longer kept")))?;
+        let first = first
+            .ok_or_else(|| Error::new(Code::JournalGap, format!("the events after {after} are no longer kept")))?;
         Ok(self.entries.range(first..).map(|(_, message)| Arc::clone(message)).collect())
     }
 

@@ -35,7 +35,8 @@ impl Spoken {
 
     pub fn add_clause(&mut self, clause: &Clause) {
         let ms = |sample_end: usize| (self.samples + sample_end as u64) * 1000 / self.rate;
-        let words: Vec<_> = clause.words.iter().map(|word| (self.text.len() + word.text_end, ms(word.sample_end))).collect();
+        let words: Vec<_> =
+            clause.words.iter().map(|word| (self.text.len() + word.text_end, ms(word.sample_end))).collect();
         self.words.extend(words);
         self.text += &clause.text;
     }
@@ -47,7 +48,9 @@ impl Spoken {
         let length = Duration::from_millis(self.sent_ms() - before);
         self.runs_dry = Some(self.runs_dry.map_or(earliest, |dry| dry.max(earliest)) + length);
         let ended = self.words.iter().filter(|(_, ms)| (before + 1..=self.sent_ms()).contains(ms));
-        ended.map(|&(end, audio_end_ms)| TextMark { text_chars: self.prefix(end).chars().count(), audio_end_ms }).collect()
+        ended
+            .map(|&(end, audio_end_ms)| TextMark { text_chars: self.prefix(end).chars().count(), audio_end_ms })
+            .collect()
     }
 
     fn prefix(&self, end: usize) -> &str {
@@ -136,7 +139,8 @@ mod tests {
     #[test]
     fn the_clock_says_what_was_heard_until_the_client_does() {
         let start = Instant::now();
-        let (mut spoken, policy, at) = (spoken(start), HistoryPolicy::AllOnDone, |ms| start + Duration::from_millis(ms));
+        let (mut spoken, policy, at) =
+            (spoken(start), HistoryPolicy::AllOnDone, |ms| start + Duration::from_millis(ms));
         assert_eq!(spoken.heard(policy, at(10)), "One, two, three.");
         assert_eq!(spoken.heard(HistoryPolicy::PlaybackClock, at(10)), "");
         spoken.stop(at(1500));

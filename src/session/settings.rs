@@ -17,7 +17,12 @@ pub fn check(settings: &Settings, capabilities: &Capabilities) -> Result<(), Err
     }
     within("speed", settings.speed.into(), 0.25, 4.0)?;
     within("temperature", settings.temperature.unwrap_or(0.0).into(), 0.0, 2.0)?;
-    within("the instructions' length", settings.instructions.as_ref().map_or(0, String::len) as f64, 0.0, MAX_INSTRUCTION_BYTES as f64)?;
+    within(
+        "the instructions' length",
+        settings.instructions.as_ref().map_or(0, String::len) as f64,
+        0.0,
+        MAX_INSTRUCTION_BYTES as f64,
+    )?;
     let echoed: usize = settings.echo.iter().map(|(key, value)| key.len() + value.to_string().len()).sum();
     within("the length of the stored fields", echoed as f64, 0.0, MAX_ECHO_BYTES as f64)?;
     if ![80, 1000].contains(&settings.unit_ms) {
@@ -46,7 +51,10 @@ pub fn check(settings: &Settings, capabilities: &Capabilities) -> Result<(), Err
 fn within(name: &str, value: f64, least: f64, most: f64) -> Result<(), Error> {
     match (least..=most).contains(&value) {
         true => Ok(()),
-        false => Err(Error::new(Code::InvalidValue, format!("{name} must be from {least} to {most}, not {}", value as f32)).at(name)),
+        false => {
+            Err(Error::new(Code::InvalidValue, format!("{name} must be from {least} to {most}, not {}", value as f32))
+                .at(name))
+        }
     }
 }
 

@@ -88,7 +88,8 @@ impl Product<'_> {
                     let (staged, filter) = (first * conv.stride + tap * conv.dilation, panel * matrix.taps + tap);
                     match &matrix.panels {
                         Panels::Int8(all) => {
-                            let left = Int8Rows { blocks: &scratch.blocks[staged * blocks..], stride: conv.stride * blocks };
+                            let left =
+                                Int8Rows { blocks: &scratch.blocks[staged * blocks..], stride: conv.stride * blocks };
                             let right = &all[filter * blocks..][..blocks];
                             with_rows!(height, R => int8_tile::<S, R>(s, left, right, &mut ahead, &mut tile));
                         }

@@ -43,7 +43,8 @@ impl Matrix {
         // Each column of a panel, and the output that it computes. A gate sits beside the value that it scales.
         let columns = |panel: usize| {
             (0..PANEL).filter_map(move |col| {
-                let (half, at) = if gated { (col / LANES, panel * LANES + col % LANES) } else { (0, panel * PANEL + col) };
+                let (half, at) =
+                    if gated { (col / LANES, panel * LANES + col % LANES) } else { (0, panel * PANEL + col) };
                 (at < cols).then_some((col, half * cols + at))
             })
         };

@@ -28,8 +28,12 @@ impl<B: Backend> Hearing<B> {
 impl<B: Backend> Stage<B> for Hearing<B> {
     fn start(&mut self, ticket: Ticket, work: Work) -> Result<(), String> {
         let Work::Hear(utterance) = work else { return Err(WRONG_STAGE.into()) };
-        let language = utterance.language.as_ref().unwrap_or(&self.language);
-        self.tasks.insert(ticket, self.transcriber.begin(utterance.samples, Some(language), utterance.prompt.as_deref()));
+        let language = Some(utterance.language.as_ref().unwrap_or(&self.language).as_str());
+        let mut transcription = self.transcriber.begin(utterance.samples, language, utterance.prompt.as_deref());
+        if utterance.is_glimpse {
+            self.transcriber.hurry(&mut transcription);
+        }
+        self.tasks.insert(ticket, transcription);
         Ok(())
     }
 

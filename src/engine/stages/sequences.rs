@@ -42,7 +42,12 @@ impl Sequences {
     }
 
     /// Starts `sequence` from the longest prefix that is known to its session, to its `siblings` or to all.
-    pub fn resume<'a>(&'a mut self, seat: SeatId, sequence: &mut Sequence, siblings: impl Iterator<Item = &'a Sequence>) {
+    pub fn resume<'a>(
+        &'a mut self,
+        seat: SeatId,
+        sequence: &mut Sequence,
+        siblings: impl Iterator<Item = &'a Sequence>,
+    ) {
         let tokens = &sequence.tokens;
         let own = self.sessions.iter().filter(|(owner, _)| *owner == seat).map(|(_, kept)| kept);
         let shared = self.instructions.iter().filter(|kept| tokens.starts_with(&kept.tokens));

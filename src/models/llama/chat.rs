@@ -65,7 +65,9 @@ impl Chat {
             Some(path) => read_text(&path)?,
             None => match settings["chat_template"].as_str() {
                 Some(template) => template.into(),
-                None => json("chat_template.json")?["chat_template"].as_str().context("it has no chat template")?.into(),
+                None => {
+                    json("chat_template.json")?["chat_template"].as_str().context("it has no chat template")?.into()
+                }
             },
         };
         let token = |key: &str| settings[key].as_str().or(settings[key]["content"].as_str()).unwrap_or("").to_owned();

@@ -33,14 +33,21 @@ impl<B: Backend> Layer<B> {
 /// Makes a layer read `width` channels, of which channel `c` is its old input `source(c)`, or unused.
 pub fn spread_inputs(weights: &Weights, width: usize, source: impl Fn(usize) -> Option<usize>) -> Weights {
     let spread = |tap: &[f32]| (0..width).map(|c| source(c).map_or(0.0, |input| tap[input])).collect::<Vec<_>>();
-    Weights { values: weights.values.chunks(weights.inputs).flat_map(spread).collect(), inputs: width, ..weights.clone() }
+    Weights {
+        values: weights.values.chunks(weights.inputs).flat_map(spread).collect(),
+        inputs: width,
+        ..weights.clone()
+    }
 }
 
 /// Makes a layer write `width` channels, of which channel `c` is a multiple of an old output, or zero.
 pub fn spread_outputs(weights: &Weights, width: usize, source: impl Fn(usize) -> Option<(usize, f32)>) -> Weights {
     let spread = |values: &[f32], size: usize| {
         let filter = |c| source(c).unwrap_or((0, 0.0));
-        (0..width).map(filter).flat_map(|(at, scale)| values[at * size..][..size].iter().map(move |v| v * scale)).collect()
+        (0..width)
+            .map(filter)
+            .flat_map(|(at, scale)| values[at * size..][..size].iter().map(move |v| v * scale))
+            .collect()
     };
     let bias = weights.bias.as_ref().map(|bias| spread(bias, 1));
     Weights { values: spread(&weights.values, weights.inputs * weights.taps), bias, ..weights.clone() }

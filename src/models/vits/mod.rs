@@ -112,7 +112,8 @@ impl<B: Backend> Vits<B> {
         let text = TextEncoder::load(b, &graph)?;
         let known = |id: &u32| (*id as usize) < text.symbols;
         ensure!(card.phoneme_id_map.values().flatten().all(known), "its phoneme ids do not fit its weights");
-        let has_marks = ["^", "_", "$"].iter().all(|mark| card.phoneme_id_map.get(*mark).is_some_and(|id| id.len() == 1));
+        let has_marks =
+            ["^", "_", "$"].iter().all(|mark| card.phoneme_id_map.get(*mark).is_some_and(|id| id.len() == 1));
         ensure!(has_marks, "its phoneme_id_map lacks one of ^, _ and $");
         Ok(Self {
             durations: DurationPredictor::load(b, &graph, text.width)?,

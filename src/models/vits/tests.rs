@@ -31,7 +31,8 @@ fn speech_equals_that_of_onnxruntime_and_chunks_equal_the_whole() {
         assert!(decibels > 40.0, "{voice}: the difference is only {decibels} dB down");
 
         let cuts = [0, 1, 8, 21, frames.count() - 1, frames.count()];
-        let chunks: Vec<f32> = cuts.windows(2).flat_map(|cut| vits.sound(cpu, &frames, cut[0]..cut[1], scratch)).collect();
+        let chunks: Vec<f32> =
+            cuts.windows(2).flat_map(|cut| vits.sound(cpu, &frames, cut[0]..cut[1], scratch)).collect();
         assert!(chunks == whole, "{voice}");
     }
 }

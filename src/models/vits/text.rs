@@ -84,7 +84,8 @@ impl<B: Backend> Block<B> {
         };
         let relative = [relative("k")?, relative("v")?];
         let up = graph.conv(&format!("/enc_p/encoder/ffn_layers.{index}/conv_1"), width, None)?;
-        let down = graph.conv(&format!("/enc_p/encoder/ffn_layers.{index}/conv_2"), up.weights.outputs(), Some(width))?;
+        let down =
+            graph.conv(&format!("/enc_p/encoder/ffn_layers.{index}/conv_2"), up.weights.outputs(), Some(width))?;
         let mut norm = |which: u8| graph.norm(b, &format!("enc_p.encoder.norm_layers_{which}.{index}"), width);
         Ok(Self {
             norms: [norm(1)?, norm(2)?],

@@ -15,6 +15,7 @@ const ENGLISH_PRIOR: f32 = 2.5;
 /// Whisper's own test for a window without speech needs both of these.
 const NO_SPEECH_ABOVE: f32 = 0.6;
 const MEAN_LOG_PROB_BELOW: f32 = -1.0;
+const HURRIED_TOKENS: usize = 8;
 /// -66 dBFS. Whisper invents words for digital silence.
 const QUIETEST_PEAK: f32 = 0.0005;
 
@@ -33,6 +34,7 @@ pub struct Transcription<B: Backend> {
     text: String,
     segment: Range<usize>,
     window_s: usize,
+    is_hurried: bool,
     phase: Phase<B>,
 }
 
@@ -58,7 +60,7 @@ struct Decoding {
     /// Known once the opening has been read.
     no_speech: Option<f32>,
     words: Vec<u32>,
-    log_prob: f32,
+    log_probs: Vec<f32>,
 }
 
 pub struct Transcriber<B: Backend> {
@@ -96,10 +98,18 @@ impl<B: Backend> Transcriber<B> {
             text: String::new(),
             segment: 0..0,
             window_s: 0,
+            is_hurried: false,
             phase: Phase::Waiting,
         };
         self.next_segment(&mut transcription);
         transcription
+    }
+
+    /// Trades accuracy for time: half the usual window, and only the first few tokens.
+    pub fn hurry(&self, transcription: &mut Transcription<B>) {
+        let needed = transcription.segment.len().div_ceil(SECOND) + 1;
+        transcription.window_s = needed.max(self.min_window_s / 2).min(FULL_WINDOW_S);
+        transcription.is_hurried = true;
     }
 
     pub fn transcript(&self, transcription: &Transcription<B>) -> Option<Transcript> {
@@ -178,33 +188,43 @@ impl<B: Backend> Transcriber<B> {
         };
 
         let Picked { token, log_prob } = self.picked[row];
-        decoding.log_prob += log_prob;
+        decoding.log_probs.push(log_prob);
         if token != vocabulary.end {
             decoding.words.push(token);
             // No language is spoken at 20 tokens a second.
             let most = 16 + 20 * transcription.segment.len() / SECOND;
             let is_spent = decoding.words.len() >= most || decoding.text_pages.len() == TEXT_POSITIONS;
-            // A short window is where the decoder loops, so there the first sign of it calls for the full one.
-            if transcription.window_s < FULL_WINDOW_S {
+            if transcription.is_hurried {
+                let looped = before_repetition(&decoding.words, 2, 4);
+                if looped.is_some() || decoding.words.len() == HURRIED_TOKENS {
+                    decoding.words.truncate(looped.unwrap_or(HURRIED_TOKENS));
+                    return self.end_segment(transcription, no_speech);
+                }
+            } else if transcription.window_s < FULL_WINDOW_S {
+                // A short window is where the decoder loops, so the first sign of it calls for the full one.
                 if is_spent || before_repetition(&decoding.words, 2, 10).is_some() {
                     transcription.window_s = FULL_WINDOW_S;
                     return self.release(transcription);
                 }
             } else if let Some(length) = before_repetition(&decoding.words, 4, 32) {
                 decoding.words.truncate(length);
-                return self.end_segment(transcription, true);
+                return self.end_segment(transcription, no_speech);
             }
             if !is_spent {
                 return decoding.unread.push(token);
             }
         }
-        let mean = decoding.log_prob / (decoding.words.len() + 1) as f32;
-        self.end_segment(transcription, no_speech <= NO_SPEECH_ABOVE || mean >= MEAN_LOG_PROB_BELOW);
+        self.end_segment(transcription, no_speech);
     }
 
-    fn end_segment(&mut self, transcription: &mut Transcription<B>, is_speech: bool) {
-        if let (Phase::Decoding(decoding), true) = (&transcription.phase, is_speech) {
-            transcription.text += &self.whisper.vocabulary.text(&decoding.words);
+    fn end_segment(&mut self, transcription: &mut Transcription<B>, no_speech: f32) {
+        if let Phase::Decoding(Decoding { words, log_probs, .. }) = &transcription.phase {
+            let read = &log_probs[..log_probs.len().min(words.len() + 1)];
+            let (text, mean) = (self.whisper.vocabulary.text(words), read.iter().sum::<f32>() / read.len() as f32);
+            tracing::debug!(text, no_speech, mean, first = read[0], window_s = transcription.window_s, "transcribed");
+            if no_speech <= NO_SPEECH_ABOVE || mean >= MEAN_LOG_PROB_BELOW {
+                transcription.text += &text;
+            }
         }
         self.release(transcription);
         self.next_segment(transcription);

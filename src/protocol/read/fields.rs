@@ -65,7 +65,8 @@ impl<'a> Fields<'a> {
 
     pub fn list(&self, keys: &[&str]) -> Read<Vec<Self>> {
         self.typed(keys, "a list", |found| {
-            let entry = |(index, value)| Self { value, path: format!("{}[{index}]", found.path), dialect: found.dialect };
+            let entry =
+                |(index, value)| Self { value, path: format!("{}[{index}]", found.path), dialect: found.dialect };
             // No list that a client sends is anywhere near this long.
             Some(found.value.as_array().filter(|list| list.len() <= 4096)?.iter().enumerate().map(entry).collect())
         })

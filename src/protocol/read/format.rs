@@ -26,7 +26,8 @@ pub fn format(fields: &Fields, keys: &[&str], direction: Direction) -> Result<(O
     };
     let Some(name) = name else { return Ok((None, None)) };
     let lower = shorten(name).to_lowercase();
-    let codec = NAMES.iter().find(|(_, names)| names.contains(&lower.trim_start_matches("audio/"))).map(|(codec, _)| *codec);
+    let codec =
+        NAMES.iter().find(|(_, names)| names.contains(&lower.trim_start_matches("audio/"))).map(|(codec, _)| *codec);
     let unusable = if direction == Direction::In { Codec::Wav } else { Codec::F32 };
     let Some(codec) = codec.filter(|&codec| codec != unusable) else {
         let known = match fields.dialect {

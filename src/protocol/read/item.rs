@@ -16,13 +16,16 @@ pub fn new_item(item: &Fields) -> Result<NewItem, Error> {
         return Err(item.invalid("an object"));
     }
     let text = |key: &str| item.string(&[key])?.ok_or_else(|| item.missing(key));
-    let roles = [("user", Role::User), ("assistant", Role::Assistant), ("system", Role::System), ("developer", Role::System)];
+    let roles =
+        [("user", Role::User), ("assistant", Role::Assistant), ("system", Role::System), ("developer", Role::System)];
     let kinds = ["message", "function_call", "function_call_output"].map(|name| (name, name));
     let kind = match item.choice(&["type"], &kinds)? {
         Some("function_call") => {
             ItemKind::FunctionCall { call_id: text("call_id")?, name: text("name")?, arguments: text("arguments")? }
         }
-        Some("function_call_output") => ItemKind::FunctionCallOutput { call_id: text("call_id")?, output: text("output")? },
+        Some("function_call_output") => {
+            ItemKind::FunctionCallOutput { call_id: text("call_id")?, output: text("output")? }
+        }
         _ => ItemKind::Message(item.choice(&["role"], &roles)?.unwrap_or(Role::User)),
     };
     let content = match item.value["content"].as_str() {
@@ -34,7 +37,9 @@ pub fn new_item(item: &Fields) -> Result<NewItem, Error> {
 
 fn part(part: &Fields) -> Result<NewPart, Error> {
     match part.text(&["type"])?.ok_or_else(|| part.missing("type"))? {
-        "input_text" | "output_text" | "text" => Ok(NewPart::Text(part.string(&["text"])?.ok_or_else(|| part.missing("text"))?)),
+        "input_text" | "output_text" | "text" => {
+            Ok(NewPart::Text(part.string(&["text"])?.ok_or_else(|| part.missing("text"))?))
+        }
         "input_audio" | "output_audio" | "audio" => {
             let (codec, rate) = format(part, &["format"], Direction::In)?;
             Ok(NewPart::Audio {

@@ -21,8 +21,9 @@ pub enum Reading {
 
 impl Message {
     pub fn parse(text: &str, dialect: Dialect) -> Result<Self, Error> {
-        let value: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-            .map_err(|cause| Error::new(Code::Wire("invalid_json"), format!("the message is not valid JSON: {cause}")))?;
+        let value: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|cause| {
+            Error::new(Code::Wire("invalid_json"), format!("the message is not valid JSON: {cause}"))
+        })?;
         value.is_object().then_some(Self(value)).ok_or_else(|| bad_event(dialect, "a message must be a JSON object"))
     }
 
@@ -42,7 +43,8 @@ impl Message {
     /// The user's opening words, which a duplex client may put in its first update.
     pub fn opening_words(&self) -> Option<Request> {
         let session = &self.0["session"];
-        let text = session["initial_user_text"].as_str().or(session["extra_body"]["duplex_initial_user_text"].as_str())?;
+        let text =
+            session["initial_user_text"].as_str().or(session["extra_body"]["duplex_initial_user_text"].as_str())?;
         let item = NewItem { id: None, kind: ItemKind::Message(Role::User), content: vec![NewPart::Text(text.into())] };
         Some(Request { event_id: None, command: Command::CreateItem { item, place: Place::End } })
     }
@@ -53,7 +55,10 @@ impl Message {
         let command = match self.0["type"].as_str() {
             Some("session.resume") if dialect == Dialect::Duplex => match resume(&event) {
                 Some(resume) => return Reading::Resume(resume),
-                None => Err(Error::new(Code::Wire("invalid_session_resume"), "a resume needs a session_id and a resume_token")),
+                None => Err(Error::new(
+                    Code::Wire("invalid_session_resume"),
+                    "a resume needs a session_id and a resume_token",
+                )),
             },
             Some(kind) => command(kind, &event),
             None => Err(bad_event(dialect, "a message must have a string \"type\"").at("type")),
@@ -133,7 +138,8 @@ fn duplex_command(kind: &str, event: &Fields) -> Result<Command, Error> {
         "session.heartbeat" => Command::Heartbeat,
         "session.event_ack" => {
             let seq = event.value["server_event_seq"].as_u64();
-            let invalid = || Error::new(Code::Wire("invalid_event_ack"), "server_event_seq must be a whole number, zero or more");
+            let invalid =
+                || Error::new(Code::Wire("invalid_event_ack"), "server_event_seq must be a whole number, zero or more");
             Command::AckEvents { seq: seq.ok_or_else(invalid)? }
         }
         "session.close" | "close" | "close_session" => {
@@ -184,7 +190,9 @@ fn append(event: &Fields) -> Result<Append, Error> {
         _ => None,
     };
     let hints = Hints {
-        is_speech: event.flag(&["is_speech", "speech", "vad.is_speech"])?.or(probability.map(|probability| probability >= 0.5)),
+        is_speech: event
+            .flag(&["is_speech", "speech", "vad.is_speech"])?
+            .or(probability.map(|probability| probability >= 0.5)),
         transcript: event.string(&["transcript", "text"])?,
         force_listen: event.flag(&["force_listen"])?.unwrap_or(false),
         force_barge_in: event.flag(&["force_barge_in"])?.unwrap_or(false),

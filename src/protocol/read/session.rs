@@ -11,15 +11,25 @@ use crate::protocol::*;
 
 const MAX_METADATA_BYTES: usize = 16 << 10;
 /// These change nothing here, and are kept only to be sent back.
-const ECHOED: [&str; 9] =
-    ["metadata", "include", "prompt", "tracing", "truncation", "tools", "tool_choice", "reasoning", "overlap_barge_in_ms"];
+const ECHOED: [&str; 9] = [
+    "metadata",
+    "include",
+    "prompt",
+    "tracing",
+    "truncation",
+    "tools",
+    "tool_choice",
+    "reasoning",
+    "overlap_barge_in_ms",
+];
 
 pub fn patch(session: &Fields) -> Result<SettingsPatch, Error> {
     for nested in ["audio", "audio.input", "audio.output"] {
         session.object(&[nested])?;
     }
     refuse_tools(session)?;
-    let (input_codec, input_rate) = format::format(session, &["input_audio_format", "audio.input.format"], Direction::In)?;
+    let (input_codec, input_rate) =
+        format::format(session, &["input_audio_format", "audio.input.format"], Direction::In)?;
     let rate_keys = ["sample_rate_hz", "sample_rate", "audio.input.sample_rate_hz", "audio.input.sample_rate"];
     let implied_rate = input_codec.map(|codec| format::implied_rate(codec, session.dialect).unwrap_or(16_000));
     let (output, output_rate) = format::output(session)?;
@@ -42,7 +52,10 @@ pub fn patch(session: &Fields) -> Result<SettingsPatch, Error> {
     };
     match session.dialect {
         Dialect::Duplex => read_duplex_keys(session, &mut patch)?,
-        _ => patch.mode = session.choice(&["type"], &[("realtime", Mode::Turns), ("transcription", Mode::Transcription)])?,
+        _ => {
+            patch.mode =
+                session.choice(&["type"], &[("realtime", Mode::Turns), ("transcription", Mode::Transcription)])?
+        }
     }
     Ok(patch)
 }
@@ -61,7 +74,8 @@ fn read_duplex_keys(session: &Fields, patch: &mut SettingsPatch) -> Result<(), E
     if let Some(Some(detection)) = &mut patch.turn_detection {
         detection.interrupt_response = patch.overlap_policy == Some(OverlapPolicy::BargeInOnSpeech);
     }
-    patch.mode = session.flag(&["extra_body.auto_response"])?.map(|native| if native { Mode::Native } else { Mode::Turns });
+    patch.mode =
+        session.flag(&["extra_body.auto_response"])?.map(|native| if native { Mode::Native } else { Mode::Turns });
     patch.short_ack_ms = count("overlap_short_ack_ms")?;
     patch.unit_ms = count("chunk_period_ms")?;
     patch.force_listen_units = count("force_listen_count")?;
@@ -124,7 +138,9 @@ fn voice(fields: &Fields) -> Result<Option<String>, Error> {
 }
 
 fn max_tokens(fields: &Fields) -> Result<Option<Option<usize>>, Error> {
-    let Some(found) = fields.find(&["max_output_tokens", "max_response_output_tokens", "max_tokens"]) else { return Ok(None) };
+    let Some(found) = fields.find(&["max_output_tokens", "max_response_output_tokens", "max_tokens"]) else {
+        return Ok(None);
+    };
     match found.value.as_u64().filter(|&count| count > 0) {
         Some(count) => Ok(Some(Some(count.try_into().unwrap_or(usize::MAX)))),
         None if found.value.is_null() || found.value == "inf" || fields.dialect == Dialect::Duplex => Ok(Some(None)),
@@ -169,5 +185,8 @@ fn transcription(session: &Fields, keys: &[&str]) -> Result<Option<Transcription
 fn echo(session: &Fields) -> Map<String, Value> {
     let noise = session.find(&["audio.input.noise_reduction", "input_audio_noise_reduction"]);
     let stored = ECHOED.iter().filter_map(|&key| Some((key, session.value.get(key)?)));
-    stored.chain(noise.map(|noise| ("noise_reduction", noise.value))).map(|(key, value)| (key.into(), value.clone())).collect()
+    stored
+        .chain(noise.map(|noise| ("noise_reduction", noise.value)))
+        .map(|(key, value)| (key.into(), value.clone()))
+        .collect()
 }

@@ -18,8 +18,12 @@ pub fn write(wire: &Wire, event: &Event, stamp: &Stamp) -> Option<Vec<Value>> {
     };
     Some(match event {
         Event::Created { session, resume_token } => {
-            let attachment = resume_token.as_ref().map(|token| json!({"resume_token": token, "attachment_generation": 1}));
-            vec![message("session.created", merged(json!({"session": wire.session(session, stamp)}), json!(attachment)))]
+            let attachment =
+                resume_token.as_ref().map(|token| json!({"resume_token": token, "attachment_generation": 1}));
+            vec![message(
+                "session.created",
+                merged(json!({"session": wire.session(session, stamp)}), json!(attachment)),
+            )]
         }
         Event::Updated(session) => vec![message("session.updated", json!({"session": wire.session(session, stamp)}))],
         Event::Resumed { session, resume_token, generation } => one(
@@ -28,7 +32,9 @@ pub fn write(wire: &Wire, event: &Event, stamp: &Stamp) -> Option<Vec<Value>> {
         ),
         Event::Replaced { generation } => one("session.replaced", json!({"attachment_generation": generation})),
         Event::JournalOverflowed => one("session.resync_required", json!({"reason": "journal_overflow"})),
-        Event::Error(Error { code: Code::JournalGap, .. }) => one("session.resync_required", json!({"reason": "journal_gap"})),
+        Event::Error(Error { code: Code::JournalGap, .. }) => {
+            one("session.resync_required", json!({"reason": "journal_gap"}))
+        }
         Event::HeartbeatAck => one("session.heartbeat_ack", json!({})),
         Event::Closed { reason } => one("session.closed", json!({"reason": reason, "event": {}})),
         Event::Expired(Expiry::Idle) => one("session.expired", json!({"reason": "idle_ttl_expired"})),
@@ -84,7 +90,11 @@ fn decision(stamp: &Stamp) -> Value {
     merged(json!({"session_id": stamp.session_id, "epoch": stamp.epoch}), json!(unit))
 }
 
-fn commit(wire: &Wire, Committed { item, previous_item_id, history_len, outcome }: &Committed, stamp: &Stamp) -> Vec<Value> {
+fn commit(
+    wire: &Wire,
+    Committed { item, previous_item_id, history_len, outcome }: &Committed,
+    stamp: &Stamp,
+) -> Vec<Value> {
     let object = wire.item(item);
     let kept = json!({"history_len": history_len, "native_audio": true, "message": {"role": "user", "content": object["content"]}});
     let dropped = json!({"empty": true, "is_speech": false, "no_response": true});
@@ -122,7 +132,8 @@ fn open(wire: &Wire, response: &Response, stamp: &Stamp) -> Vec<Value> {
 fn chunk(wire: &Wire, delta: &AudioDelta, stamp: &Stamp) -> Vec<Value> {
     let speaking = merged(decision(stamp), json!({"model_speak": true}));
     let speak = delta.first.then(|| part_event("response.speak", &delta.response, json!({"metadata": speaking})));
-    let marks = delta.marks.iter().map(|mark| json!({"text_chars": mark.text_chars, "audio_end_ms": mark.audio_end_ms}));
+    let marks =
+        delta.marks.iter().map(|mark| json!({"text_chars": mark.text_chars, "audio_end_ms": mark.audio_end_ms}));
     let metrics = json!({
         "source": "server",
         "measurement_origin": "end_of_turn",

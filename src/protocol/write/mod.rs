@@ -42,11 +42,21 @@ impl Wire {
             ),
             Event::InputCleared => one("input_audio_buffer.cleared", json!({})),
             Event::Transcribed { item_id, content_index, transcript, audio_ms } => {
-                let (kind, part) = ("conversation.item.input_audio_transcription", json!({"item_id": item_id, "content_index": content_index}));
+                let (kind, part) = (
+                    "conversation.item.input_audio_transcription",
+                    json!({"item_id": item_id, "content_index": content_index}),
+                );
                 let usage = json!({"type": "duration", "seconds": *audio_ms as f64 / 1000.0});
                 let delta = message(&format!("{kind}.delta"), merged(part.clone(), json!({"delta": transcript})));
-                let completed = message(&format!("{kind}.completed"), merged(part, json!({"transcript": transcript, "usage": usage})));
-                (self.dialect != Dialect::Duplex && !transcript.is_empty()).then_some(delta).into_iter().chain([completed]).collect()
+                let completed = message(
+                    &format!("{kind}.completed"),
+                    merged(part, json!({"transcript": transcript, "usage": usage})),
+                );
+                (self.dialect != Dialect::Duplex && !transcript.is_empty())
+                    .then_some(delta)
+                    .into_iter()
+                    .chain([completed])
+                    .collect()
             }
             Event::TranscriptionFailed { item_id, content_index, error } => one(
                 "conversation.item.input_audio_transcription.failed",
@@ -65,7 +75,10 @@ impl Wire {
             ),
             Event::OutputCleared { response_id } => {
                 let unnamed = if self.dialect == Dialect::Duplex { Value::Null } else { "".into() };
-                one("output_audio_buffer.cleared", json!({"response_id": response_id.as_deref().map_or(unnamed, Value::from)}))
+                one(
+                    "output_audio_buffer.cleared",
+                    json!({"response_id": response_id.as_deref().map_or(unnamed, Value::from)}),
+                )
             }
             Event::Error(error) => one("error", json!({"error": self.error(error)})),
             Event::InputSettled { audio_end_ms } => {

@@ -30,7 +30,9 @@ impl Wire {
                         let transcript = transcript.as_deref().unwrap_or_default();
                         json!({"type": format!("{prefix}audio"), "transcript": transcript, "audio_duration_ms": duration_ms})
                     }
-                    Part::Audio { transcript, .. } => json!({"type": format!("{prefix}audio"), "transcript": transcript}),
+                    Part::Audio { transcript, .. } => {
+                        json!({"type": format!("{prefix}audio"), "transcript": transcript})
+                    }
                 };
                 json!({"type": "message", "role": role, "content": item.content.iter().map(part).collect::<Value>()})
             }
@@ -52,7 +54,9 @@ impl Wire {
             Dialect::Duplex => [&["added", "created"], &["done"]],
         };
         let fields = json!({"previous_item_id": previous_item_id, "item": item});
-        stages.map(|names| names.iter().map(|name| message(&format!("conversation.item.{name}"), fields.clone())).collect())
+        stages.map(|names| {
+            names.iter().map(|name| message(&format!("conversation.item.{name}"), fields.clone())).collect()
+        })
     }
 
     /// The name of a response's stream of `audio`, `audio_transcript` or `text`, at `delta` or `done`.
@@ -80,10 +84,12 @@ impl Wire {
         let item = self.item(&response.item);
         let [mut announced, _] = self.item_events(item.clone(), response.previous_item_id.as_deref());
         announced.retain(|_| !response.out_of_band);
-        let added = message("response.output_item.added", json!({"response_id": response.id, "output_index": 0, "item": item}));
+        let added =
+            message("response.output_item.added", json!({"response_id": response.id, "output_index": 0, "item": item}));
         announced.insert(if self.dialect == Dialect::Duplex { announced.len() } else { 0 }, added);
         let has_part = self.dialect != Dialect::Duplex || response.modality == Modality::Audio;
-        let part = part_event("response.content_part.added", &response.ids(), json!({"part": part(response.modality, "")}));
+        let part =
+            part_event("response.content_part.added", &response.ids(), json!({"part": part(response.modality, "")}));
         [created].into_iter().chain(announced).chain(has_part.then_some(part)).collect()
     }
 
@@ -105,14 +111,17 @@ impl Wire {
         if response.modality == Modality::Audio || !is_duplex {
             events.push(part_event("response.content_part.done", &ids, json!({"part": part(response.modality, text)})));
         }
-        events.push(message("response.output_item.done", json!({"response_id": response.id, "output_index": 0, "item": item})));
+        events.push(message(
+            "response.output_item.done",
+            json!({"response_id": response.id, "output_index": 0, "item": item}),
+        ));
         let [_, complete] = self.item_events(item, response.previous_item_id.as_deref());
         events.extend(complete.into_iter().filter(|_| !response.out_of_band));
         if self.extensions {
             let Latency { heard, first_token, first_text, first_audio } = response.latency;
-            let [heard, first_token, first_text, first_audio] = [heard, first_token, first_text, first_audio].map(milliseconds);
-            done["antiphon_latency_ms"] =
-                json!({"heard": heard, "first_token": first_token, "first_text": first_text, "first_audio": first_audio});
+            let [heard, first_token, first_text, first_audio] =
+                [heard, first_token, first_text, first_audio].map(milliseconds);
+            done["antiphon_latency_ms"] = json!({"heard": heard, "first_token": first_token, "first_text": first_text, "first_audio": first_audio});
         }
         events.push(done);
         events
@@ -130,11 +139,16 @@ impl Wire {
             ResponseStatus::OutOfTokens => ("incomplete", "max_output_tokens"),
             ResponseStatus::Cancelled(CancelReason::TurnDetected) => ("cancelled", "turn_detected"),
             ResponseStatus::Cancelled(CancelReason::BargeIn) if is_duplex => ("cancelled", "barge_in"),
-            ResponseStatus::Cancelled(CancelReason::OutputCleared) if is_duplex => ("cancelled", "output_audio_buffer_clear"),
+            ResponseStatus::Cancelled(CancelReason::OutputCleared) if is_duplex => {
+                ("cancelled", "output_audio_buffer_clear")
+            }
             ResponseStatus::Cancelled(_) => ("cancelled", "client_cancelled"),
             ResponseStatus::Failed(error) => {
                 let reason = is_duplex.then(|| self.code(error.code));
-                return ("failed", without_nulls(json!({"type": "failed", "reason": reason, "error": self.error(error)})));
+                return (
+                    "failed",
+                    without_nulls(json!({"type": "failed", "reason": reason, "error": self.error(error)})),
+                );
             }
         };
         (name, json!({"type": name, "reason": reason}))

@@ -19,11 +19,13 @@ pub fn write(wire: &Wire, event: &Event, stamp: &Stamp) -> Option<Vec<Value>> {
         Event::Committed(Committed { item, previous_item_id, .. }) => {
             let fields = json!({"item_id": item.id, "previous_item_id": previous_item_id});
             let item_events = wire.item_events(wire.item(item), previous_item_id.as_deref());
-            [message("input_audio_buffer.committed", fields)].into_iter().chain(item_events.into_iter().flatten()).collect()
+            [message("input_audio_buffer.committed", fields)]
+                .into_iter()
+                .chain(item_events.into_iter().flatten())
+                .collect()
         }
-        Event::ResponseOpened(response) => {
-            wire.open_response(response, message("response.created", json!({"response": object(wire, response, stamp)})))
-        }
+        Event::ResponseOpened(response) => wire
+            .open_response(response, message("response.created", json!({"response": object(wire, response, stamp)}))),
         Event::Text { response, modality, delta } => vec![wire.text_delta(response, *modality, delta)],
         Event::Audio(delta) => vec![wire.audio_delta(delta)],
         Event::ResponseDone(response) => {

@@ -57,14 +57,17 @@ impl Wire {
                 "audio": audio,
             }),
             // The SDK's type requires a secret, though nothing here issues one.
-            (Dialect::Beta, Mode::Transcription) => {
-                merged(flat_input, json!({"object": "realtime.transcription_session", "client_secret": {"value": "", "expires_at": 0}}))
-            }
-            (Dialect::Beta, _) => {
-                merged(flat, json!({"model": settings.model, "max_response_output_tokens": token_limit(settings.max_tokens)}))
-            }
+            (Dialect::Beta, Mode::Transcription) => merged(
+                flat_input,
+                json!({"object": "realtime.transcription_session", "client_secret": {"value": "", "expires_at": 0}}),
+            ),
+            (Dialect::Beta, _) => merged(
+                flat,
+                json!({"model": settings.model, "max_response_output_tokens": token_limit(settings.max_tokens)}),
+            ),
             (Dialect::Duplex, _) => {
-                let mut own = merged(merged(flat, json!({"model": model, "audio": audio})), self.duplex_state(view, stamp));
+                let mut own =
+                    merged(merged(flat, json!({"model": model, "audio": audio})), self.duplex_state(view, stamp));
                 own["audio"]["input"]["sample_rate_hz"] = rate.into();
                 own
             }
@@ -152,7 +155,10 @@ fn turn_detection(detection: TurnDetection) -> Value {
             "idle_timeout_ms": detection.idle_timeout_ms,
         }),
     };
-    merged(own, json!({"create_response": detection.create_response, "interrupt_response": detection.interrupt_response}))
+    merged(
+        own,
+        json!({"create_response": detection.create_response, "interrupt_response": detection.interrupt_response}),
+    )
 }
 
 pub fn format_name(codec: Codec) -> &'static str {

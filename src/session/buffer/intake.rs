@@ -111,7 +111,8 @@ impl Intake {
 
     pub fn next(&mut self, now: Instant) -> Option<Input> {
         let input = (self.session == Session::Ready).then(|| self.prepare(now)).flatten()?;
-        self.session = if matches!(input, Input::Units(_) | Input::Stalled) { Session::HasAudio } else { Session::HasCommand };
+        self.session =
+            if matches!(input, Input::Units(_) | Input::Stalled) { Session::HasAudio } else { Session::HasCommand };
         Some(input)
     }
 
@@ -121,7 +122,8 @@ impl Intake {
             return Some(self.offer(false));
         }
         let Some(request) = self.queue.pop_front() else { return self.report_stall(now) };
-        let refusal = |error| Input::Request(Request { event_id: request.event_id.clone(), command: Command::Refuse(error) });
+        let refusal =
+            |error| Input::Request(Request { event_id: request.event_id.clone(), command: Command::Refuse(error) });
         match request.command {
             Command::Update(patch) => {
                 let settings = self.settings.patched(*patch);
@@ -172,7 +174,8 @@ impl Intake {
         if self.is_strict() {
             self.check_strictly(&append.audio, format.codec, format.rate)?;
         }
-        let bad_packet = |error: Error| Error { code: if self.is_strict() { Code::BadPacket } else { error.code }, ..error };
+        let bad_packet =
+            |error: Error| Error { code: if self.is_strict() { Code::BadPacket } else { error.code }, ..error };
         let samples = audio::decode(&append.audio, format, &self.config).map_err(bad_packet)?;
         self.stream.quiet_below = detection(&self.settings).map_or(1.0, |detection| detection.quiet_below());
         self.stream.append(&samples, format.rate, append.hints)?;
@@ -198,7 +201,9 @@ impl Intake {
             format!("this server takes pcm_f32le at 16000 Hz, and the packet is at {rate} Hz")
         } else if samples > STRICT_FRAME as u64 {
             format!("a packet may hold one frame of 1280 samples at most, and this one has {samples}")
-        } else if !self.emits() && self.stream.packetizer.holds((self.config.max_turn_s.get() as usize) * MODEL_RATE as usize) {
+        } else if !self.emits()
+            && self.stream.packetizer.holds((self.config.max_turn_s.get() as usize) * MODEL_RATE as usize)
+        {
             "the buffer is full; clear it".into()
         } else {
             return Ok(());

@@ -30,7 +30,8 @@ impl Stream {
 
     pub fn append(&mut self, samples: &[f32], rate: u32, hints: Hints) -> Result<(), Error> {
         if self.resampler.as_ref().is_none_or(|(from, _)| *from != rate) {
-            let unsupported = |cause: crate::media::MediaError| Error::new(Code::UnsupportedAudioFormat, cause.to_string());
+            let unsupported =
+                |cause: crate::media::MediaError| Error::new(Code::UnsupportedAudioFormat, cause.to_string());
             let resampler = Resampler::new(rate, MODEL_RATE).map_err(unsupported)?;
             self.flush();
             self.resampler = Some((rate, resampler));

@@ -64,7 +64,12 @@ impl Dialogue {
         if decisions && (!is_speech || span.is_empty()) {
             let outcome = if self.ear.has_dismissed { CommitOutcome::Backchannel } else { CommitOutcome::Empty };
             let item = self.stop_speech(&span);
-            self.emit(Event::Committed(Committed { item, previous_item_id: None, history_len: self.conversation.len(), outcome }));
+            self.emit(Event::Committed(Committed {
+                item,
+                previous_item_id: None,
+                history_len: self.conversation.len(),
+                outcome,
+            }));
             if !is_native {
                 self.emit(Event::Listen(ListenReason::SilenceOrNoise));
             }
@@ -105,7 +110,8 @@ impl Dialogue {
 
         let hinted = self.ear.hinted_words.trim();
         let is_hinted = !hinted.is_empty();
-        let known = (is_hinted || !self.ear.may_hold_speech).then(|| Transcript { text: hinted.into(), ..Default::default() });
+        let known =
+            (is_hinted || !self.ear.may_hold_speech).then(|| Transcript { text: hinted.into(), ..Default::default() });
         match known.or_else(|| self.ear.draft.as_mut()?.transcript.take()) {
             Some(transcript) => {
                 let transcribing = filed(self.jobs.latest());
@@ -127,7 +133,12 @@ impl Dialogue {
         self.stamp.turn_id += 1;
         self.commits.is_unanswered = true;
         self.commits.quiet_since = self.commits.quiet_since.map(|_| self.now);
-        self.emit(Event::Committed(Committed { item, previous_item_id, history_len: self.conversation.len(), outcome }));
+        self.emit(Event::Committed(Committed {
+            item,
+            previous_item_id,
+            history_len: self.conversation.len(),
+            outcome,
+        }));
     }
 
     pub(super) fn transcribed(&mut self, job: JobId, report: Report) {
@@ -182,7 +193,8 @@ impl Dialogue {
     pub(super) fn answer_commit(&mut self) {
         // A forced listen, or speech after the commit, puts the reply off for as long as the client likes.
         let is_put_off = self.must_listen() || self.caller_may_be_speaking();
-        let is_busy = !self.transcribing.is_empty() || !self.replies.is_empty() || (self.commits.owed.is_some() && !is_put_off);
+        let is_busy =
+            !self.transcribing.is_empty() || !self.replies.is_empty() || (self.commits.owed.is_some() && !is_put_off);
         let Some(OpenCommit { audio_end_ms, is_answered }) = self.commits.open.take_if(|_| !is_busy) else { return };
         if self.settings.mode == Mode::Native && !is_answered {
             self.emit(Event::Listen(ListenReason::Decided));

@@ -69,13 +69,16 @@ impl Dialogue {
         for (index, part) in new.content.into_iter().enumerate() {
             content.push(match part {
                 NewPart::Text(text) => Part::Text(text),
-                NewPart::Audio { transcript: Some(words), .. } if !words.is_empty() => Part::Audio { transcript: Some(words), duration_ms: 0 },
+                NewPart::Audio { transcript: Some(words), .. } if !words.is_empty() => {
+                    Part::Audio { transcript: Some(words), duration_ms: 0 }
+                }
                 NewPart::Audio { .. } if recordings.len() == MAX_RECORDINGS => {
                     let message = format!("one message may hold {MAX_RECORDINGS} recordings");
                     return Err(Error::new(Code::InputBackpressure, message));
                 }
                 NewPart::Audio { audio, codec, rate, .. } => {
-                    let samples = decode_recording(&audio, input_format(self.settings.input_format, codec, rate), &self.config)?;
+                    let samples =
+                        decode_recording(&audio, input_format(self.settings.input_format, codec, rate), &self.config)?;
                     let duration_ms = samples.len() as u64 / SAMPLES_PER_MS;
                     recordings.push(Recording { item_id: id.clone(), index, samples });
                     Part::Audio { transcript: None, duration_ms }
@@ -89,9 +92,10 @@ impl Dialogue {
 
     fn check_size(&self, bytes: usize) -> Result<(), Error> {
         match self.config.max_history_bytes.get() {
-            limit if bytes > limit as usize => {
-                Err(Error::new(Code::InputBackpressure, format!("the text is longer than a conversation's limit of {limit} bytes")))
-            }
+            limit if bytes > limit as usize => Err(Error::new(
+                Code::InputBackpressure,
+                format!("the text is longer than a conversation's limit of {limit} bytes"),
+            )),
             _ => Ok(()),
         }
     }

@@ -23,7 +23,8 @@ impl Dialogue {
 
     /// Stops whatever holds the floor, and says whether anything did.
     pub(super) fn interrupt(&mut self, reason: CancelReason) -> bool {
-        let playing = self.spoken.iter().filter(|spoken| spoken.is_audible(self.now)).map(|spoken| &spoken.ids.response_id);
+        let playing =
+            self.spoken.iter().filter(|spoken| spoken.is_audible(self.now)).map(|spoken| &spoken.ids.response_id);
         let open = self.replies.iter().filter(|reply| reply.holds_floor()).map(|reply| &reply.response.id);
         let mut ids: Vec<String> = Vec::new();
         for id in playing.chain(open) {
@@ -58,7 +59,8 @@ impl Dialogue {
     }
 
     pub(super) fn cancel_response(&mut self, response_id: Option<String>) -> Result<(), Error> {
-        let is_meant = |response: &&Response| response_id.as_ref().map_or(!response.out_of_band, |id| *id == response.id);
+        let is_meant =
+            |response: &&Response| response_id.as_ref().map_or(!response.out_of_band, |id| *id == response.id);
         let mut open = self.replies.iter().map(|reply| &reply.response);
         let meant = open.clone().find(is_meant).or(open.next().filter(|_| response_id.is_none()));
         match meant.map(|response| (response.id.clone(), response.out_of_band)) {
@@ -98,13 +100,23 @@ impl Dialogue {
     }
 
     /// Clients measure with wall clocks, so a time past the audio's end is clamped and never refused.
-    pub(super) fn truncate_item(&mut self, item_id: String, content_index: u32, audio_end_ms: u64) -> Result<(), Error> {
+    pub(super) fn truncate_item(
+        &mut self,
+        item_id: String,
+        content_index: u32,
+        audio_end_ms: u64,
+    ) -> Result<(), Error> {
         let spoken = self.spoken.iter().rposition(|spoken| spoken.ids.item_id == item_id);
-        if spoken.is_none() && self.conversation.get(&item_id).ok_or_else(|| not_found(&item_id))?.kind != ItemKind::Message(Role::Assistant) {
+        if spoken.is_none()
+            && self.conversation.get(&item_id).ok_or_else(|| not_found(&item_id))?.kind
+                != ItemKind::Message(Role::Assistant)
+        {
             return Err(Error::new(Code::InvalidValue, "only an assistant's message can be truncated").at("item_id"));
         }
         if content_index != 0 {
-            return Err(Error::new(Code::InvalidValue, "a reply has one part, so content_index must be 0").at("content_index"));
+            return Err(
+                Error::new(Code::InvalidValue, "a reply has one part, so content_index must be 0").at("content_index")
+            );
         }
         let audio_end_ms = spoken.map_or(0, |index| self.spoken[index].truncate(audio_end_ms, self.now));
         self.emit(Event::ItemTruncated { item_id, content_index, audio_end_ms });
@@ -114,7 +126,11 @@ impl Dialogue {
 
     pub(super) fn acknowledge(&mut self, ack: PlaybackAck) -> Result<(), Error> {
         let PlaybackAck { response_id, item_id, played_ms, committed_ms, truncate } = ack;
-        if response_id.as_ref().zip(item_id.as_ref()).is_some_and(|(response, item)| *item != format!("item_{response}")) {
+        if response_id
+            .as_ref()
+            .zip(item_id.as_ref())
+            .is_some_and(|(response, item)| *item != format!("item_{response}"))
+        {
             return Err(Error::new(Code::PlaybackItemMismatch, "item_id is not the item of response_id").at("item_id"));
         }
         let is_meant = |spoken: &Spoken| {
@@ -137,7 +153,12 @@ impl Dialogue {
         let item_id = spoken.ids.item_id.clone();
         let is_stored = self.conversation.get(&item_id).is_some_and(|item| item.status != ItemStatus::InProgress);
         let history_committed = is_stored && !spoken.heard(self.settings.history, self.now).is_empty();
-        self.emit_decision(Event::PlaybackAcknowledged { item_id, playback: spoken.cursor(), truncate, history_committed });
+        self.emit_decision(Event::PlaybackAcknowledged {
+            item_id,
+            playback: spoken.cursor(),
+            truncate,
+            history_committed,
+        });
     }
 
     /// Makes each spoken reply's item hold just the words that were heard.

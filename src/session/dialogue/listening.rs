@@ -111,7 +111,8 @@ impl Dialogue {
     }
 
     pub(super) fn must_listen(&self) -> bool {
-        let is_early = self.ear.units <= self.settings.force_listen_units.into() && self.settings.force_listen_units > 0;
+        let is_early =
+            self.ear.units <= self.settings.force_listen_units.into() && self.settings.force_listen_units > 0;
         self.settings.mode == Mode::Native && (self.ear.hints.force_listen || is_early)
     }
 
@@ -129,7 +130,8 @@ impl Dialogue {
         if !rules.ends_turns && span.end - start > rules.longest_turn && !self.ear.recording.span().is_empty() {
             if !std::mem::replace(&mut self.ear.is_overflowing, true) {
                 let limit = self.config.max_turn_s;
-                let message = format!("a turn may last {limit} s; audio is dropped until you commit or clear the buffer");
+                let message =
+                    format!("a turn may last {limit} s; audio is dropped until you commit or clear the buffer");
                 self.emit(Event::Error(Error::new(Code::InputBackpressure, message)));
             }
             return;
@@ -144,7 +146,8 @@ impl Dialogue {
         }
         self.ear.recording.append(span.start, &samples[..(span.end - span.start) as usize]);
         self.backlog.push_back(Step::Hints(hints));
-        let heard = frames.into_iter().map(|frame| Frame { score: if is_dropped { 0.0 } else { frame.score }, ..frame });
+        let heard =
+            frames.into_iter().map(|frame| Frame { score: if is_dropped { 0.0 } else { frame.score }, ..frame });
         self.backlog.extend(heard.map(Step::Frame));
         if self.settings.mode == Mode::Native {
             let [audio_start_ms, audio_end_ms] = [span.start, span.end].map(|position| position / SAMPLES_PER_MS);

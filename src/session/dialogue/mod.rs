@@ -62,8 +62,15 @@ enum Step {
 }
 
 impl Dialogue {
-    pub fn new(id: Arc<str>, settings: Settings, config: Arc<config::Session>, capabilities: Arc<Capabilities>, now: Instant) -> Self {
-        let (backlog, commits, conversation, transcribing, replies, spoken, jobs, events, receipts) = Default::default();
+    pub fn new(
+        id: Arc<str>,
+        settings: Settings,
+        config: Arc<config::Session>,
+        capabilities: Arc<Capabilities>,
+        now: Instant,
+    ) -> Self {
+        let (backlog, commits, conversation, transcribing, replies, spoken, jobs, events, receipts) =
+            Default::default();
         Self {
             config,
             capabilities,

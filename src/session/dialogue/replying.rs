@@ -55,14 +55,28 @@ impl Dialogue {
         if self.settings.conduct.response_needs_input && !self.commits.is_unanswered && !self.has_open_reply() {
             return match self.settings.mode {
                 Mode::Native => Ok(()),
-                _ => Err(Error::new(Code::ResponseWithoutInput, "there is nothing new to answer; commit some input first")),
+                _ => Err(Error::new(
+                    Code::ResponseWithoutInput,
+                    "there is nothing new to answer; commit some input first",
+                )),
             };
         }
         self.open_reply(options, self.now)
     }
 
     fn open_reply(&mut self, options: ResponseOptions, asked: Instant) -> Result<(), Error> {
-        let ResponseOptions { out_of_band, input, instructions, modality, output_format, voice: voice_name, speed, temperature, max_tokens, metadata } = options;
+        let ResponseOptions {
+            out_of_band,
+            input,
+            instructions,
+            modality,
+            output_format,
+            voice: voice_name,
+            speed,
+            temperature,
+            max_tokens,
+            metadata,
+        } = options;
         if self.settings.mode == Mode::Transcription || self.capabilities.thinker_model.is_none() {
             return Err(Error::new(Code::Unsupported, "this session only transcribes, and cannot respond"));
         }
@@ -112,9 +126,13 @@ impl Dialogue {
         self.emit(Event::ResponseOpened(response.clone().into()));
         let (job, reports, text) = Default::default();
         let (instructions, last_input) = (settings.instructions, self.jobs.latest());
-        let reply = Reply { response, job, reports, input, follows_commit: true, instructions, last_input, asked, text, sound };
+        let reply =
+            Reply { response, job, reports, input, follows_commit: true, instructions, last_input, asked, text, sound };
         if let Some(sound) = &reply.sound {
-            self.spoken.push_back(Spoken::new(reply.response.ids(), self.capabilities.voices[sound.delivery.voice].sample_rate));
+            self.spoken.push_back(Spoken::new(
+                reply.response.ids(),
+                self.capabilities.voices[sound.delivery.voice].sample_rate,
+            ));
             self.spoken.drain(..self.spoken.len().saturating_sub(MAX_SPOKEN));
         }
         self.replies.push(reply);
@@ -184,7 +202,11 @@ impl Dialogue {
     fn stream_reply(&mut self, index: usize) -> bool {
         // It does not start over someone who may be taking the turn back.
         let reply = &self.replies[index];
-        if reply.sound.is_some() && reply.text.is_empty() && self.caller_may_be_speaking() && self.ear.turns.is_doubtful() {
+        if reply.sound.is_some()
+            && reply.text.is_empty()
+            && self.caller_may_be_speaking()
+            && self.ear.turns.is_doubtful()
+        {
             return true;
         }
         while let Some(report) = self.replies[index].reports.pop_front() {
@@ -192,7 +214,10 @@ impl Dialogue {
                 Report::Text(text) => self.send_text(index, text),
                 Report::Clause(clause) => {
                     let id = &self.replies[index].response.id;
-                    self.spoken.iter_mut().filter(|spoken| spoken.ids.response_id == *id).for_each(|s| s.add_clause(&clause));
+                    self.spoken
+                        .iter_mut()
+                        .filter(|spoken| spoken.ids.response_id == *id)
+                        .for_each(|s| s.add_clause(&clause));
                     self.send_text(index, clause.text);
                 }
                 Report::Audio(samples) => self.send_audio(index, Some(&samples)),
@@ -203,7 +228,10 @@ impl Dialogue {
                     response.usage = Usage { input_tokens, cached_tokens, output_tokens };
                     let Latency { heard, first_token, .. } = &mut response.latency;
                     *first_token = heard.zip(ending.timings.first_token).map(|(heard, token)| heard + token);
-                    self.end_reply(index, if ending.out_of_tokens { ResponseStatus::OutOfTokens } else { ResponseStatus::Completed });
+                    self.end_reply(
+                        index,
+                        if ending.out_of_tokens { ResponseStatus::OutOfTokens } else { ResponseStatus::Completed },
+                    );
                     return false;
                 }
                 Report::Failed(cause) => {
@@ -254,14 +282,16 @@ impl Dialogue {
         let Reply { mut response, job, text, follows_commit, .. } = self.replies.remove(index);
         job.into_iter().for_each(|job| self.jobs.cancel(job));
         let is_whole = matches!(status, ResponseStatus::Completed | ResponseStatus::OutOfTokens);
-        response.item.status = if status == ResponseStatus::Completed { ItemStatus::Completed } else { ItemStatus::Incomplete };
-        response.item.content = vec![match self.spoken.iter_mut().rfind(|spoken| spoken.ids.response_id == response.id) {
-            Some(spoken) => {
-                (spoken.is_whole, response.playback) = (is_whole, spoken.cursor());
-                Part::Audio { transcript: Some(text), duration_ms: spoken.sent_ms() }
-            }
-            None => Part::Text(text),
-        }];
+        response.item.status =
+            if status == ResponseStatus::Completed { ItemStatus::Completed } else { ItemStatus::Incomplete };
+        response.item.content =
+            vec![match self.spoken.iter_mut().rfind(|spoken| spoken.ids.response_id == response.id) {
+                Some(spoken) => {
+                    (spoken.is_whole, response.playback) = (is_whole, spoken.cursor());
+                    Part::Audio { transcript: Some(text), duration_ms: spoken.sent_ms() }
+                }
+                None => Part::Text(text),
+            }];
         if let Some(item) = self.conversation.get_mut(&response.item.id) {
             item.clone_from(&response.item);
             self.commits.quiet_since = Some(self.now);

@@ -39,10 +39,16 @@ pub struct Rules {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Cue {
     /// The caller has the floor. `over_reply` is how long they have been speaking over a reply, if they are.
-    Started { start: u64, over_reply: Option<u64> },
+    Started {
+        start: u64,
+        over_reply: Option<u64>,
+    },
     /// Say what this sound over a reply is, with [`Turns::judged`].
     Check(Range<u64>),
-    Dismissed { reason: OverlapReason, voiced: u64 },
+    Dismissed {
+        reason: OverlapReason,
+        voiced: u64,
+    },
     /// This may be the whole turn. Under `semantic_vad`, answer with [`Turns::weighed`].
     Draft(Range<u64>),
     /// The caller went on after the draft.
@@ -112,7 +118,11 @@ impl Turns {
                     voiced: std::mem::take(&mut self.run),
                     pause_start: None,
                     over_reply,
-                    standing: if over_reply { Standing::Doubtful(first_check) } else { Standing::Judged(OverlapReason::Speech) },
+                    standing: if over_reply {
+                        Standing::Doubtful(first_check)
+                    } else {
+                        Standing::Judged(OverlapReason::Speech)
+                    },
                     draft: Draft::None,
                     closing: None,
                 });

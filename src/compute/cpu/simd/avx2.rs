@@ -105,7 +105,10 @@ impl Simd for Avx2 {
                     for r in 0..R {
                         let total = tile.0[r][half][lane..].as_mut_ptr();
                         let scale = _mm256_mul_ps(steps, _mm256_set1_ps(rows[r][at].step));
-                        _mm256_storeu_ps(total, _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums[r]), scale, _mm256_loadu_ps(total)));
+                        _mm256_storeu_ps(
+                            total,
+                            _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums[r]), scale, _mm256_loadu_ps(total)),
+                        );
                     }
                 }
             }

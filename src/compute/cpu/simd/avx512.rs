@@ -75,7 +75,10 @@ impl Simd for Avx512 {
                     let high = _mm512_loadu_si512(weights[LANES..].as_ptr().cast());
                     for r in 0..R {
                         let inputs = _mm512_set1_epi32(rows[r][at].quad(quad));
-                        sums[r] = [_mm512_dpbusd_epi32(sums[r][0], low, inputs), _mm512_dpbusd_epi32(sums[r][1], high, inputs)];
+                        sums[r] = [
+                            _mm512_dpbusd_epi32(sums[r][0], low, inputs),
+                            _mm512_dpbusd_epi32(sums[r][1], high, inputs),
+                        ];
                     }
                 }
                 for half in 0..2 {

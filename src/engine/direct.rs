@@ -1,0 +1,100 @@
+//! One model at a time on the caller's own thread, with no scheduler: for the command line.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+
+use super::pipeline::{cpu_devices, precision};
+use super::stages::Speaker;
+use crate::compute::{Backend, Cpu, PAGE_TOKENS, PageTable, Pages, Pick};
+use crate::config::Config;
+use crate::models::hub::Checkpoint;
+use crate::models::llama::{self, Llama};
+use crate::models::vits::{self, Manner};
+use crate::speech::Clauses;
+
+pub struct Narrator {
+    device: Cpu,
+    speakers: Vec<Speaker<Cpu>>,
+    noise: f32,
+    random: fastrand::Rng,
+}
+
+pub struct Narration {
+    pub samples: Vec<f32>,
+    pub sample_rate: u32,
+    /// Where each spoken word ends: in bytes of the text, and in samples.
+    pub words: Vec<(usize, usize)>,
+}
+
+impl Narrator {
+    pub fn load(config: &Config, seed: u64) -> Result<Self> {
+        let mut device = cpu_devices(&config.compute)?.swap_remove(0);
+        let checkpoint = Checkpoint::open(&config.talker.model)?;
+        let speakers = config.talker.voices.iter().map(|name| Speaker::load(&mut device, &checkpoint, name));
+        let speakers = speakers.collect::<Result<_>>()?;
+        Ok(Self { device, speakers, noise: config.talker.noise, random: fastrand::Rng::with_seed(seed) })
+    }
+
+    /// Cuts the text into clauses as a reply is cut, unless it is to be said `in_one_breath`. Voices are taken in turn.
+    pub fn say(&mut self, text: &str, voice: usize, in_one_breath: bool) -> Result<Narration> {
+        let speaker = &self.speakers[voice % self.speakers.len()];
+        let (device, scratch, mut cutter) = (&mut self.device, &mut vits::Scratch::default(), Clauses::new());
+        let clauses = match in_one_breath {
+            true => vec![crate::speech::Clause { text: text.into(), silent: false }],
+            false => [cutter.push(text), cutter.finish()].concat(),
+        };
+        let mut narration =
+            Narration { samples: Vec::new(), sample_rate: speaker.vits.sample_rate(), words: Vec::new() };
+        let mut offset = 0;
+        for written in clauses {
+            let manner = Manner { speed: 1.0, noise: self.noise, seed: self.random.u64(..) };
+            let (clause, frames) = speaker.begin(device, written, manner, scratch)?;
+            let start = narration.samples.len();
+            narration.words.extend(clause.words.iter().map(|word| (offset + word.text_end, start + word.sample_end)));
+            offset += clause.text.len();
+            if let Some(mut frames) = frames {
+                while !speaker.vits.refine(device, &mut frames, scratch) {}
+                narration.samples.extend(speaker.vits.sound(device, &frames, 0..frames.count(), scratch));
+            }
+        }
+        Ok(narration)
+    }
+}
+
+/// Tokens per second, once for each round.
+pub struct ThinkerSpeed {
+    pub prefill: Vec<f64>,
+    pub decode: Vec<f64>,
+}
+
+/// Reads `prompt` random tokens in the configured chunks, and writes `reply` tokens from an empty context.
+pub fn thinker_speed(config: &Config, prompt: usize, reply: usize, rounds: usize) -> Result<ThinkerSpeed> {
+    let (mut device, context) = (cpu_devices(&config.compute)?.swap_remove(0), prompt.max(reply));
+    let checkpoint = Checkpoint::open(&config.thinker.model)?;
+    let llama = Llama::load(&mut device, &checkpoint, precision(&config.compute), context);
+    let llama = llama.with_context(|| format!("cannot load {}", checkpoint.name()))?;
+    let page_count = context.div_ceil(PAGE_TOKENS);
+    let (mut kv, mut scratch) = (device.kv(llama.kv_shape(), page_count), llama::Scratch::default());
+    let (mut step, mut picked, mut random) = (llama::Step::default(), Vec::new(), fastrand::Rng::with_seed(0));
+    let mut measure = |tokens: usize, chunk: usize| {
+        let (mut pages, mut table, began) = (Pages::new(page_count), PageTable::with_capacity(tokens), Instant::now());
+        while table.len() < tokens {
+            let rows = chunk.min(tokens - table.len());
+            pages.extend(&mut table, rows, |_, _| {}).expect("there are pages for the whole context");
+            step.clear();
+            step.tokens.extend((0..rows).map(|_| random.u32(..llama.config.vocabulary as u32)));
+            step.layout.push(rows, &table);
+            step.wanted.extend((chunk == 1 || table.len() == tokens).then_some(rows as u32 - 1));
+            llama.forward(&mut device, &step, &mut kv, &mut scratch);
+            if !step.wanted.is_empty() {
+                device.pick(&scratch.logits, [Pick::default()].into_iter(), &mut picked);
+            }
+        }
+        tokens as f64 / began.elapsed().as_secs_f64()
+    };
+    // The first round only warms up.
+    let rounds = (0..=rounds).map(|_| (measure(prompt, config.thinker.prefill_chunk.get()), measure(reply, 1)));
+    let (prefill, decode) = rounds.collect::<Vec<_>>().into_iter().skip(1).unzip();
+    Ok(ThinkerSpeed { prefill, decode })
+}
