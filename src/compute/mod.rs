@@ -100,6 +100,9 @@ pub trait Backend: Send + 'static {
     /// means and then the logarithms of the deviations.
     fn sample_gaussians(&mut self, stats: &Self::Tensor, rows: &Self::Indices, noise: &mut Self::Tensor);
 
+    /// A step is over, and the next may come from another thread.
+    fn rest(&mut self) {}
+
     fn linear(&mut self, x: &Self::Tensor, matrix: &Self::Matrix, out: &mut Self::Tensor, merge: Merge<Self::Tensor>) {
         self.conv(x, matrix, &Conv::same(x.rows(), 1, 1), out, merge);
     }

@@ -24,8 +24,6 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Self; 4] = [Self::Hearing, Self::Thinker, Self::Talker, Self::Code2wav];
-
     pub fn name(self) -> &'static str {
         match self {
             Self::Hearing => "hearing",

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use actix::prelude::*;
 
 use super::stage::{Grant, Kind, Product, Products, Stage};
+use crate::compute::Backend;
 
 /// Makes a stage with empty caches, around weights that all its workers share.
 pub type Recipe<B> = Arc<dyn Fn(&mut B) -> Box<dyn Stage<B>> + Send + Sync>;
@@ -74,13 +75,14 @@ impl<B: 'static> Actor for Worker<B> {
     type Context = Context<Self>;
 }
 
-impl<B: Send + 'static> Handler<Step<B>> for Worker<B> {
+impl<B: Backend> Handler<Step<B>> for Worker<B> {
     type Result = ();
 
     fn handle(&mut self, step: Step<B>, _: &mut Context<Self>) {
         let Step { grant, mut device, worker, scheduler } = step;
         let began = Instant::now();
         let products = self.run(grant, &mut device);
+        device.rest();
         tracing::trace!(stage = self.kind.name(), took = ?began.elapsed(), "step");
         scheduler.do_send(Stepped { device, worker, products, took: began.elapsed() });
     }

@@ -75,6 +75,10 @@ impl Backend for Cpu {
     type Kv = Kv;
     type Batch = Layout;
 
+    fn rest(&mut self) {
+        self.pool.rest();
+    }
+
     fn write(&mut self, values: &[f32], cols: usize, out: &mut HostTensor) {
         out.assign(values, cols);
     }

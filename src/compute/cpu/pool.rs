@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
 
-/// Long enough to span the scheduler's turn between two steps.
+/// Long enough to span any serial work between two operations.
 const SPIN: Duration = Duration::from_micros(300);
 
 type Task<'a, T> = dyn Fn(usize, &mut T) + Sync + 'a;
@@ -34,6 +34,7 @@ struct Shared<T: 'static> {
     unclaimed: AtomicUsize,
     unfinished: AtomicUsize,
     sleepers: AtomicUsize,
+    resting: AtomicBool,
     panicked: AtomicBool,
 }
 
@@ -65,7 +66,7 @@ impl<T> Shared<T> {
             }
             self.sleepers.fetch_sub(1, AcqRel);
             let mut busy_at = Instant::now();
-            while busy_at.elapsed() < SPIN {
+            while busy_at.elapsed() < SPIN && !self.resting.load(Relaxed) {
                 if self.work(&mut scratch) {
                     busy_at = Instant::now();
                 }
@@ -83,6 +84,7 @@ impl<T: Default> Pool<T> {
             unclaimed: AtomicUsize::new(0),
             unfinished: AtomicUsize::new(0),
             sleepers: AtomicUsize::new(0),
+            resting: AtomicBool::new(false),
             panicked: AtomicBool::new(false),
         });
         let (wake, woken) = crossbeam_channel::bounded(threads.max(2) - 1);
@@ -97,6 +99,12 @@ impl<T: Default> Pool<T> {
         self.threads
     }
 
+    /// Sends the helpers to sleep now. While they spin no core is idle, and the system may then wake the next step's
+    /// thread on a helper's core, where the two would run at half speed.
+    pub fn rest(&self) {
+        self.shared.resting.store(true, Relaxed);
+    }
+
     /// Calls `task` once with each index below `count`, and returns when all have finished.
     pub fn run(&mut self, count: usize, task: &Task<'_, T>) {
         if count == 1 || self.threads == 1 {
@@ -106,6 +114,7 @@ impl<T: Default> Pool<T> {
         // SAFETY: the last job is finished, so nobody reads `job`. The task's lifetime is erased, but it is used
         // only under a claim, and this function neither returns nor unwinds before every claim is finished.
         unsafe { *shared.job.get() = Some((std::mem::transmute::<&Task<'_, T>, &Task<'static, T>>(task), count)) };
+        shared.resting.store(false, Relaxed);
         shared.unfinished.store(count, Relaxed);
         shared.unclaimed.store(count, Release);
         for _ in 0..shared.sleepers.load(Relaxed).min(count.saturating_sub(1)) {

@@ -4,6 +4,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::{Int8Rows, LANES, Prefetch, Simd, Tile, WeightBlock, intrinsics};
+use crate::compute::cpu::int8::InputBlock;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
@@ -77,40 +78,60 @@ impl Simd for Avx2 {
         }
     }
 
-    /// `vpmaddubsw` multiplies unsigned by signed bytes and saturates at 16 bits, so each weight's sign moves to
-    /// its input: two products of at most 127 by 127 fit. Eight columns at a time keep the sums in registers.
     #[inline(always)]
     fn int8_tile<const R: usize>(self, rows: Int8Rows, panel: &[WeightBlock], ahead: &mut Prefetch, tile: &mut Tile) {
         let rows = rows.take::<R>(panel.len());
         for (at, block) in panel.iter().enumerate() {
-            for eighth in 0..4 {
-                let (half, lane) = (eighth / 2, eighth % 2 * 8);
-                // SAFETY: `self` proves that the CPU has the instructions, and each load or store covers eight
-                // columns of a slice that has at least that many.
-                unsafe {
-                    let mut sums = [_mm256_setzero_si256(); R];
-                    for (quad, weights) in block.quads.iter().enumerate() {
-                        if quad % 4 == 0 {
-                            ahead.advance();
+            for half in 0..2 {
+                self.int8_quarter::<R, 0>(&rows, at, block, half, ahead, tile);
+                if R > 4 {
+                    self.int8_quarter::<R, 4>(&rows, at, block, half, ahead, tile);
+                }
+            }
+        }
+    }
+}
+
+impl Avx2 {
+    /// Up to four rows from `FIRST`, by one half of the columns: as many sums as the registers hold.
+    ///
+    /// `vpmaddubsw` multiplies unsigned by signed bytes and saturates at 16 bits, so each weight's sign moves to
+    /// its input: two products of at most 127 by 127 fit.
+    #[inline(always)]
+    fn int8_quarter<const R: usize, const FIRST: usize>(
+        self,
+        rows: &[&[InputBlock]; R],
+        at: usize,
+        block: &WeightBlock,
+        half: usize,
+        ahead: &mut Prefetch,
+        tile: &mut Tile,
+    ) {
+        let height = R.saturating_sub(FIRST).min(4);
+        // SAFETY: `self` proves that the CPU has the instructions, and each load covers eight of a half's columns.
+        unsafe {
+            let mut sums = [[_mm256_setzero_si256(); 2]; 4];
+            for (pair, quads) in block.quads.as_chunks::<2>().0.iter().enumerate() {
+                if FIRST == 0 {
+                    ahead.advance();
+                }
+                for (quad, columns) in (2 * pair..).zip(quads) {
+                    let low = _mm256_loadu_si256(columns[half * LANES..].as_ptr().cast());
+                    let high = _mm256_loadu_si256(columns[half * LANES + 8..].as_ptr().cast());
+                    let weights = [(low, _mm256_abs_epi8(low)), (high, _mm256_abs_epi8(high))];
+                    for r in 0..height {
+                        let inputs = _mm256_set1_epi32(rows[FIRST + r][at].quad(quad));
+                        for (sum, (signs, magnitudes)) in sums[r].iter_mut().zip(weights) {
+                            let pairs = _mm256_maddubs_epi16(magnitudes, _mm256_sign_epi8(inputs, signs));
+                            *sum = _mm256_add_epi32(*sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
                         }
-                        let weights = _mm256_loadu_si256(weights[eighth * 8..].as_ptr().cast());
-                        let magnitudes = _mm256_abs_epi8(weights);
-                        for r in 0..R {
-                            let inputs = _mm256_sign_epi8(_mm256_set1_epi32(rows[r][at].quad(quad)), weights);
-                            let pairs = _mm256_maddubs_epi16(magnitudes, inputs);
-                            sums[r] = _mm256_add_epi32(sums[r], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-                        }
-                    }
-                    let steps = _mm256_cvtph_ps(_mm_loadu_si128(block.steps[half][lane..].as_ptr().cast()));
-                    for r in 0..R {
-                        let total = tile.0[r][half][lane..].as_mut_ptr();
-                        let scale = _mm256_mul_ps(steps, _mm256_set1_ps(rows[r][at].step));
-                        _mm256_storeu_ps(
-                            total,
-                            _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums[r]), scale, _mm256_loadu_ps(total)),
-                        );
                     }
                 }
+            }
+            let steps = self.load_f16(&block.steps[half]);
+            for (r, [low, high]) in (FIRST..FIRST + height).zip(sums) {
+                let (sum, scale) = ([_mm256_cvtepi32_ps(low), _mm256_cvtepi32_ps(high)], self.splat(rows[r][at].step));
+                tile.0[r][half] = self.store(self.fma(sum, self.mul(steps, scale), self.load(&tile.0[r][half])));
             }
         }
     }
