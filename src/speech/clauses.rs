@@ -2,7 +2,6 @@
 //!
 //! Text is examined a character at a time, so the cuts cannot depend on how the stream was split.
 
-use super::hidden::{self, HiddenSpans};
 use super::spoken::{self, FullStop, is_among};
 
 /// No clause is longer than this many characters.
@@ -28,7 +27,7 @@ const JOINING_WORDS: &str = "about after although and as at because before betwe
     including into on or since so that through to unless until when where whereas which while who with without";
 const LEANING_WORDS: &str = "a an the of my your his its our their";
 
-/// A piece of the reply as written. Concatenated, the pieces are the reply less its reasoning and tool calls.
+/// A piece of the reply as written. Concatenated, the pieces are the reply.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Clause {
     pub text: String,
@@ -38,7 +37,6 @@ pub struct Clause {
 
 #[derive(Default)]
 pub struct Clauses {
-    hidden: HiddenSpans,
     pending: String,
     ready: Vec<Clause>,
     spoken_clauses: usize,
@@ -63,26 +61,14 @@ impl Clauses {
         Self::default()
     }
 
-    /// For the reply to a rendered `prompt`, whose chat template may have opened a reasoning span.
-    pub fn after_prompt(prompt: &str) -> Self {
-        let mut clauses = Self::new();
-        clauses.push(hidden::left_open(prompt).unwrap_or_default());
-        clauses
-    }
-
     /// Takes more of the reply and returns the clauses it completes.
     pub fn push(&mut self, text: &str) -> Vec<Clause> {
-        let mut visible = String::new();
-        text.chars().for_each(|c| self.hidden.push(c, &mut visible));
-        visible.chars().for_each(|c| self.take(c));
+        text.chars().for_each(|c| self.take(c));
         std::mem::take(&mut self.ready)
     }
 
     /// Returns the rest of the reply, and starts afresh.
     pub fn finish(&mut self) -> Vec<Clause> {
-        let mut visible = String::new();
-        self.hidden.release(&mut visible);
-        visible.chars().for_each(|c| self.take(c));
         self.cut(self.pending.len());
         std::mem::take(self).ready
     }

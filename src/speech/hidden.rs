@@ -11,8 +11,23 @@ pub struct HiddenSpans {
 }
 
 impl HiddenSpans {
-    /// Takes the next character, and appends to `visible` whatever is now known to lie outside a span.
-    pub fn push(&mut self, c: char, visible: &mut String) {
+    /// For the reply to a prompt that ends like this. A chat template may open a span itself.
+    pub fn after_prompt(end: &str) -> Self {
+        let open = SPANS.iter().find(|(open, _)| end.trim_end().ends_with(open));
+        Self { held: String::new(), closing: open.map(|(_, close)| *close) }
+    }
+
+    /// Takes more of the reply, and gives whatever is now known to lie outside a span.
+    pub fn push(&mut self, text: &str, is_last: bool) -> String {
+        let mut visible = String::new();
+        text.chars().for_each(|c| self.take(c, &mut visible));
+        if is_last {
+            self.release(&mut visible);
+        }
+        visible
+    }
+
+    fn take(&mut self, c: char, visible: &mut String) {
         if c == '<' {
             self.release(visible);
         }
@@ -29,15 +44,10 @@ impl HiddenSpans {
     }
 
     /// Gives up on the held text being a tag.
-    pub fn release(&mut self, visible: &mut String) {
+    fn release(&mut self, visible: &mut String) {
         if self.closing.is_none() {
             visible.push_str(&self.held);
         }
         self.held.clear();
     }
-}
-
-/// The opening tag that a chat template left at the end of `prompt`, if any.
-pub fn left_open(prompt: &str) -> Option<&'static str> {
-    SPANS.iter().map(|(open, _)| *open).find(|open| prompt.trim_end().ends_with(open))
 }

@@ -8,8 +8,11 @@ mod english;
 mod espeak;
 mod hidden;
 mod spoken;
+#[cfg(test)]
+mod tests;
 
 pub use clauses::{Clause, Clauses};
+pub use hidden::HiddenSpans;
 
 use english::{Accent, English};
 use espeak::Espeak;

@@ -1,1 +1,122 @@
+//! The policy alone: each test plays the workers' part itself.
 
+use super::*;
+use crate::engine::job::{Clause, Delivery, Ending, JobId, Reply, Sampling, Utterance};
+
+const HEARING: usize = 0;
+const THINKER: usize = 1;
+const TALKER: usize = 2;
+const CODE2WAV: usize = 3;
+
+struct Bench {
+    schedule: Schedule,
+    now: Instant,
+}
+
+impl Bench {
+    fn new(mailbox: usize) -> Self {
+        let workers = [Kind::Hearing, Kind::Thinker, Kind::Talker, Kind::Code2wav].map(|kind| (kind, mailbox));
+        Self {
+            schedule: Schedule::new(3, vec![Voice { name: "v".into(), sample_rate: 1000 }], workers),
+            now: Instant::now(),
+        }
+    }
+
+    fn submit(&mut self, job: Job) -> Ticket {
+        let ticket = Ticket { seat: self.schedule.admit().unwrap(), job: JobId(1) };
+        self.schedule.submit(ticket, job, self.now);
+        ticket
+    }
+
+    /// Checks who is granted the next step, and ends it 10 ms later with these products.
+    fn step(&mut self, worker: usize, ticket: Ticket, products: impl IntoIterator<Item = Product>) -> Grant {
+        let (granted, grant) = self.schedule.grant().unwrap();
+        assert_eq!((granted, grant.run[0]), (worker, ticket));
+        let took = Duration::from_millis(10);
+        self.now += took;
+        self.schedule.stepped(worker, products.into_iter().map(|product| (ticket, product)).collect(), took, self.now);
+        grant
+    }
+
+    /// Takes a spoken reply up to its first `ms` of audio.
+    fn speak(&mut self, ticket: Ticket, ms: usize) {
+        self.step(THINKER, ticket, [Product::Token("Hello. And".into())]);
+        let clause = Clause { text: "Hello.".into(), words: Vec::new(), samples: ms };
+        self.step(TALKER, ticket, [Product::Talked(clause, Some(Box::new(())))]);
+        self.step(CODE2WAV, ticket, [Product::Audio(vec![0.0; ms]), Product::Sounded]);
+    }
+}
+
+fn reply() -> Job {
+    let delivery = Some(Delivery { voice: 0, speed: 1.0 });
+    Job::Reply(Reply { messages: Vec::new(), sampling: Sampling::default(), max_tokens: 9, delivery, aside: false })
+}
+
+fn hear() -> Job {
+    Job::Hear(Utterance { samples: [].into(), language: None, prompt: None, is_glimpse: false })
+}
+
+#[test]
+fn speech_starts_while_the_thinker_is_still_writing() {
+    let mut bench = Bench::new(8);
+    let ticket = bench.submit(reply());
+    bench.speak(ticket, 500);
+    assert!(matches!(
+        bench.schedule.reports[..],
+        [(_, Report::Accepted), (_, Report::Clause(_)), (_, Report::Audio(_))]
+    ));
+    bench.step(THINKER, ticket, [Product::Written(Ending::default())]);
+    bench.step(TALKER, ticket, [Product::Talked(Clause::default(), None)]);
+    assert!(
+        matches!(bench.schedule.reports.last(), Some((_, Report::Finished(_)))) && bench.schedule.grant().is_none()
+    );
+}
+
+#[test]
+fn a_first_word_goes_before_a_reply_with_audio_in_hand_but_not_before_one_that_is_running_dry() {
+    for (buffered_ms, newcomer_is_first) in [(5000, true), (400, false)] {
+        let mut bench = Bench::new(8);
+        let speaking = bench.submit(reply());
+        bench.speak(speaking, buffered_ms);
+        let newcomer = bench.submit(reply());
+        let grant = bench.step(THINKER, if newcomer_is_first { newcomer } else { speaking }, []);
+        assert_eq!(grant.run.len(), 2);
+    }
+}
+
+#[test]
+fn a_long_job_does_not_starve_a_short_one() {
+    let mut bench = Bench::new(8);
+    let long = bench.submit(hear());
+    (0..200).for_each(|_| drop(bench.step(HEARING, long, [])));
+    let short = bench.submit(reply());
+    bench.step(THINKER, short, []);
+}
+
+#[test]
+fn a_full_mailbox_refuses_and_a_full_server_admits_nobody_until_a_session_leaves() {
+    let mut bench = Bench::new(2);
+    let tickets = [(); 3].map(|()| bench.submit(hear()));
+    assert!(matches!(
+        bench.schedule.reports[..],
+        [(_, Report::Accepted), (_, Report::Accepted), (_, Report::Refused(_))]
+    ));
+    assert_eq!(bench.schedule.admit(), None);
+    bench.schedule.leave(tickets[0].seat);
+    assert!(bench.schedule.admit().is_some_and(|seat| seat != tickets[0].seat));
+}
+
+#[test]
+fn a_session_that_leaves_in_mid_step_gets_nothing_and_its_worker_forgets_it() {
+    let mut bench = Bench::new(8);
+    let gone = bench.submit(reply());
+    bench.schedule.grant().unwrap();
+    bench.schedule.leave(gone.seat);
+    bench.schedule.reports.clear();
+    bench.schedule.stepped(THINKER, vec![(gone, Product::Token("Late. And".into()))], Duration::ZERO, bench.now);
+    assert!(bench.schedule.reports.is_empty() && bench.schedule.grant().is_none());
+
+    let next = bench.submit(reply());
+    let grant = bench.step(THINKER, next, []);
+    assert_eq!((grant.stop, grant.forget), (vec![gone], vec![gone.seat]));
+}

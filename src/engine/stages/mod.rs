@@ -3,6 +3,8 @@
 mod hearing;
 mod sequences;
 mod speaking;
+#[cfg(test)]
+mod tests;
 mod thinker;
 
 pub use hearing::Hearing;

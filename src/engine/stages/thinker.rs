@@ -8,8 +8,9 @@ use super::sequences::{Sequence, Sequences, common_prefix};
 use crate::compute::{Backend, PAGE_TOKENS, PageTable, Pick, Picked};
 use crate::config;
 use crate::engine::job::{Ending, Message, Role, Usage};
-use crate::engine::stage::{Product, Products, SeatId, Stage, Ticket, Work};
+use crate::engine::stage::{Kind, Product, Products, SeatId, Stage, Ticket, Work};
 use crate::models::llama::{Chat, Detokenizer, Llama, PromptError, Scratch, Step};
+use crate::speech::HiddenSpans;
 
 pub struct Thinker<B: Backend> {
     llama: Arc<Llama<B>>,
@@ -45,6 +46,7 @@ struct Writing {
     random: fastrand::Rng,
     max_tokens: usize,
     text: Detokenizer,
+    hidden: HiddenSpans,
 }
 
 impl<B: Backend> Thinker<B> {
@@ -68,6 +70,7 @@ impl<B: Backend> Thinker<B> {
                     random: fastrand::Rng::with_seed(reply.sampling.seed),
                     max_tokens: reply.max_tokens.clamp(1, context - tokens.len()),
                     text: Detokenizer::default(),
+                    hidden: HiddenSpans::after_prompt(&self.chat.ending(&tokens)),
                 };
                 (reply.messages, tokens, Some(writing), reply.aside)
             }
@@ -157,19 +160,25 @@ impl<B: Backend> Thinker<B> {
         };
         let token = self.picked[row].token;
         let has_stopped = self.chat.stops.contains(&token);
+        let mut text = String::new();
         if !has_stopped {
             task.sequence.tokens.push(token);
             task.usage.output_tokens += 1;
-            products.push((ticket, Product::Token(writing.text.push(&self.chat, token))));
+            text = writing.text.push(&self.chat, token);
         }
-        let ending = Ending { out_of_tokens: !has_stopped, usage: task.usage, ..Ending::default() };
-        (has_stopped || task.usage.output_tokens == writing.max_tokens).then_some(Product::Written(ending))
+        let is_last = has_stopped || task.usage.output_tokens == writing.max_tokens;
+        products.push((ticket, Product::Token(writing.hidden.push(&text, is_last))));
+        is_last.then_some(Product::Written(Ending {
+            out_of_tokens: !has_stopped,
+            usage: task.usage,
+            ..Ending::default()
+        }))
     }
 }
 
 impl<B: Backend> Stage<B> for Thinker<B> {
     fn start(&mut self, ticket: Ticket, work: Work) -> Result<(), String> {
-        if work.kind() != crate::engine::stage::Kind::Thinker {
+        if work.kind() != Kind::Thinker {
             return Err(WRONG_STAGE.into());
         }
         self.started += 1;

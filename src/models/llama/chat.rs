@@ -95,6 +95,11 @@ impl Chat {
         Ok(tokens)
     }
 
+    /// The last few tokens as they were written, control tokens included.
+    pub fn ending(&self, tokens: &[u32]) -> String {
+        self.tokenizer.decode(&tokens[tokens.len().saturating_sub(8)..], false).unwrap_or_default()
+    }
+
     /// At most `budget` tokens that ask for the assistant's next message.
     pub fn prompt(&self, messages: &[Message], budget: usize) -> Result<Vec<u32>, PromptError> {
         self.fit(messages, budget, false)

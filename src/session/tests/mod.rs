@@ -1,1 +1,216 @@
+//! The append buffer and the session together, in virtual time. A script stands in for the engine, so these tests
+//! are about order only; `tests/suites` has the same behaviour through real models.
 
+mod interleavings;
+mod packets;
+mod turns;
+
+use std::collections::VecDeque;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use super::buffer::Intake;
+use super::dialogue::Dialogue;
+use super::input::{Input, Receipt, Unit};
+use super::jobs::Order;
+use crate::config;
+use crate::engine::{self, Capabilities, Clause, Job, JobId, Progress, Report, Transcript, Voice, WordMark};
+use crate::media::{Encoding, MODEL_RATE, read_audio};
+use crate::models::parity::fixture;
+use crate::protocol::*;
+
+const SECOND: usize = MODEL_RATE as usize;
+/// Spoken at a word a second.
+const REPLY: &str = "one two three four five";
+
+/// About a second of real speech, so that the real detector finds it.
+static SPEECH: LazyLock<Vec<f32>> = LazyLock::new(|| read_audio(&fixture("question.wav"), MODEL_RATE).unwrap());
+
+fn silence(ms: usize) -> Vec<f32> {
+    vec![0.0; ms * SECOND / 1000]
+}
+
+fn openai() -> Settings {
+    let output_format = OutputFormat { codec: Codec::Pcm16, rate: None };
+    Settings { input_format: InputFormat { codec: Codec::F32, rate: MODEL_RATE }, output_format, ..Settings::default() }
+}
+
+fn duplex(mode: Mode) -> Settings {
+    let wire = Wire {
+        dialect: Dialect::Duplex,
+        extensions: true,
+        server: ServerFacts { unit_ms: 80, ..Default::default() }.into(),
+    };
+    Settings { mode, input_format: openai().input_format, ..wire.default_settings() }
+}
+
+struct World {
+    intake: Intake,
+    dialogue: Dialogue,
+    now: Instant,
+    events: Vec<(Event, Stamp)>,
+    /// The units that the session has taken.
+    taken: Vec<Unit>,
+    /// Every job that the engine has accepted, and the reports on their way. A cancel recalls none of them.
+    jobs: Vec<Job>,
+    reports: VecDeque<Progress>,
+    /// What the engine will hear in any audio.
+    words: &'static str,
+    is_full: bool,
+    is_broken: bool,
+}
+
+impl World {
+    fn new(settings: Settings) -> Self {
+        Self::with_config(settings, config::Session::default())
+    }
+
+    fn with_config(settings: Settings, config: config::Session) -> Self {
+        let voices = vec![Voice { name: "voice".into(), sample_rate: MODEL_RATE }];
+        let capabilities =
+            Arc::new(Capabilities { thinker_model: Some("script".into()), voices, ..Default::default() });
+        let (config, now) = (Arc::new(config), Instant::now());
+        let (events, taken, jobs, reports, is_full, is_broken) = Default::default();
+        let intake = Intake::new(settings.clone(), Arc::clone(&config), Arc::clone(&capabilities));
+        let dialogue = Dialogue::new("session".into(), settings, config, capabilities, now);
+        Self { intake, dialogue, now, events, taken, jobs, reports, words: "Tell me more.", is_full, is_broken }
+    }
+
+    fn send(&mut self, command: Command) {
+        if let Some(passing) = self.intake.push(Request { event_id: None, command }, self.now) {
+            self.dialogue.input(passing, self.now);
+        }
+        self.pump();
+    }
+
+    fn append(&mut self, samples: &[f32]) {
+        self.send(Command::Append(Append { audio: Encoding::F32.encode(samples), ..Append::default() }));
+    }
+
+    /// Passes messages between the two machines until neither has any.
+    fn pump(&mut self) {
+        let mut offered = Vec::new();
+        loop {
+            self.events.append(&mut self.dialogue.events);
+            for order in std::mem::take(&mut self.dialogue.jobs.orders) {
+                if let Order::Submit(id, job) = order {
+                    self.run(id, job);
+                }
+            }
+            for receipt in self.dialogue.receipts.drain(..) {
+                if let Receipt::Taken(count) = receipt {
+                    self.taken.extend(offered.drain(..).take(count));
+                }
+                self.intake.receive(receipt);
+            }
+            let Some(input) = self.intake.next(self.now) else { return };
+            if let Input::Units(units) = &input {
+                offered.clone_from(units);
+            }
+            self.dialogue.input(input, self.now);
+        }
+    }
+
+    fn run(&mut self, id: JobId, job: Job) {
+        let mut reports = vec![if self.is_full { Report::Refused("full".into()) } else { Report::Accepted }];
+        match &job {
+            _ if self.is_full => {}
+            _ if self.is_broken => reports.push(Report::Failed("broken".into())),
+            Job::Hear(_) => reports.push(Report::Heard(Transcript { text: self.words.into(), language: "en".into() })),
+            Job::WeighTurnEnd(_) => reports.push(Report::TurnEnd(0.9)),
+            Job::Reply(engine::Reply { delivery: None, .. }) => {
+                reports.extend([Report::Text(REPLY.into()), Report::Finished(Default::default())]);
+            }
+            Job::Reply(_) => {
+                let ends = [3, 7, 13, 18, 23].into_iter().zip(1..);
+                let words = ends.map(|(text_end, second)| WordMark { text_end, sample_end: second * SECOND }).collect();
+                reports.push(Report::Clause(Clause { text: REPLY.into(), words, samples: 5 * SECOND }));
+                reports.extend([
+                    Report::Audio(silence(1000)),
+                    Report::Audio(silence(4000)),
+                    Report::Finished(Default::default()),
+                ]);
+            }
+        }
+        self.jobs.extend((!self.is_full).then_some(job));
+        self.reports.extend(reports.into_iter().map(|report| Progress { job: id, report }));
+    }
+
+    fn deliver(&mut self, count: usize) {
+        for _ in 0..count {
+            let Some(progress) = self.reports.pop_front() else { return };
+            self.dialogue.progress(progress, self.now);
+            self.pump();
+        }
+    }
+
+    fn finish_jobs(&mut self) {
+        self.deliver(usize::MAX);
+    }
+
+    fn wait(&mut self, ms: u64) {
+        let until = self.now + Duration::from_millis(ms);
+        while let Some(due) =
+            self.intake.deadline().into_iter().chain(self.dialogue.deadline()).min().filter(|due| *due <= until)
+        {
+            self.now = self.now.max(due);
+            self.dialogue.tick(self.now);
+            self.pump();
+        }
+        self.now = until;
+    }
+
+    /// Speaks, pauses for long enough to end a turn, and lets the engine finish.
+    fn say(&mut self, words: &'static str) {
+        self.words = words;
+        self.append(&[&SPEECH[..], &silence(700)].concat());
+        self.finish_jobs();
+    }
+
+    /// The kinds of the events since the last call, without deltas and acknowledgements.
+    fn story(&mut self) -> String {
+        let name = |(event, _): (Event, Stamp)| {
+            Some(match event {
+                Event::SpeechStarted { .. } => "started".into(),
+                Event::Committed(committed) if committed.outcome == CommitOutcome::Taken => "committed".into(),
+                Event::Committed(committed) => format!("{:?}", committed.outcome).split(' ').next()?.to_lowercase(),
+                Event::ResponseOpened(_) => "opened".into(),
+                Event::ResponseDone(response) => format!("{:?}", response.status).split('(').next()?.to_lowercase(),
+                Event::ReplyCut { heard, .. } => format!("cut[{heard}]"),
+                Event::Listen(_) => "listen".into(),
+                Event::InputSettled { .. } => "settled".into(),
+                Event::IdleTimeout { .. } => "idle".into(),
+                Event::Error(error) => format!("{:?}", error.code),
+                _ => return None,
+            })
+        };
+        self.events.drain(..).filter_map(name).collect::<Vec<String>>().join(" ")
+    }
+
+    /// What the thinker was last asked to answer, without the instructions.
+    fn prompt(&self) -> Vec<&str> {
+        let reply = self.jobs.iter().rev().find_map(|job| if let Job::Reply(reply) = job { Some(reply) } else { None });
+        reply.unwrap().messages[1..].iter().map(|message| message.text.as_str()).collect()
+    }
+
+    fn latest_item(&self) -> String {
+        let opened = self
+            .events
+            .iter()
+            .rev()
+            .find_map(|(event, _)| if let Event::ResponseOpened(r) = event { Some(r) } else { None });
+        opened.unwrap().item.id.clone()
+    }
+}
+
+fn commit() -> Command {
+    Command::Commit(Commit::default())
+}
+
+fn respond() -> Command {
+    Command::CreateResponse(Box::default())
+}
+
+fn cancel() -> Command {
+    Command::CancelResponse { response_id: None }
+}

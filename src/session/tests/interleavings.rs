@@ -1,0 +1,195 @@
+//! Random schedules of everything that can happen to a session.
+
+use std::collections::HashMap;
+
+use fastrand::Rng;
+
+use super::*;
+use crate::session::journal::Journal;
+
+const SCHEDULES: u64 = 10_000;
+
+/// A client that loses its socket now and then, and resumes.
+struct Client {
+    journal: Journal,
+    journaled: usize,
+    is_attached: bool,
+    /// Each is an index into the world's events.
+    received: Vec<usize>,
+}
+
+impl Client {
+    fn catch_up(&mut self, world: &World) {
+        for index in std::mem::replace(&mut self.journaled, world.events.len())..world.events.len() {
+            assert!(self.journal.record(index.to_string().into(), world.now));
+            self.received.extend(self.is_attached.then_some(index));
+        }
+    }
+
+    fn resume(&mut self) {
+        let replay = self.journal.replay(self.received.len() as u64).unwrap();
+        self.received.extend(replay.iter().map(|index| index.parse::<usize>().unwrap()));
+        self.is_attached = true;
+    }
+}
+
+fn settings(random: &mut Rng) -> Settings {
+    let semantic = random.bool().then_some(Eagerness::High);
+    let detection =
+        TurnDetection { semantic, silence_ms: 250, interrupt_response: random.u8(..4) > 0, ..Default::default() };
+    let base = [openai(), duplex(Mode::Turns), duplex(Mode::Native)][random.usize(..3)].clone();
+    Settings {
+        turn_detection: (random.u8(..3) > 0).then_some(detection),
+        unit_ms: [80, 80, 1000][random.usize(..3)],
+        ..base
+    }
+}
+
+fn command(random: &mut Rng, world: &World) -> Command {
+    let mut opened =
+        world.events.iter().filter_map(|(event, _)| if let Event::ResponseOpened(r) = event { Some(r) } else { None });
+    let ids = opened.nth_back(random.usize(..2)).map(|response| response.ids());
+    let (ms, item_id) = (random.u64(..7000), ids.as_ref().map_or("none".into(), |ids| ids.item_id.clone()));
+    let response_id = ids.filter(|_| random.bool()).map(|ids| ids.response_id);
+    match random.u8(..16) {
+        0..4 => Command::Commit(Commit { create_response: random.bool(), is_speech: None }),
+        4..6 => respond(),
+        6 => {
+            let modality = random.bool().then_some(Modality::Text);
+            Command::CreateResponse(ResponseOptions { out_of_band: true, modality, ..Default::default() }.into())
+        }
+        7 => Command::CancelResponse { response_id },
+        8 => Command::ClearOutput { response_id },
+        9 => [Command::BargeIn, Command::CancelInput, Command::ClearInput][random.usize(..3)].clone(),
+        10..13 => {
+            Command::AckPlayback(PlaybackAck { response_id, played_ms: ms, committed_ms: ms, ..Default::default() })
+        }
+        13 => Command::TruncateItem { item_id, content_index: 0, audio_end_ms: ms },
+        14 => Command::DeleteItem { item_id },
+        _ => Command::Update(
+            SettingsPatch { turn_detection: Some(settings(random).turn_detection), ..Default::default() }.into(),
+        ),
+    }
+}
+
+/// Plays one schedule, checks it, and gives its events. `cuts` decides only where packets end.
+fn play(seed: u64, cuts: &mut Rng) -> Vec<(Event, Stamp)> {
+    // The session's ids come from this thread's generator.
+    fastrand::seed(seed);
+    let random = &mut Rng::with_seed(!seed);
+    let mut world = World::new(settings(random));
+    let config = config::Session { journal_s: u32::MAX.try_into().unwrap(), ..Default::default() };
+    let mut client = Client { journal: Journal::new(&config), journaled: 0, is_attached: true, received: Vec::new() };
+    let (mut stream, mut clears) = (Vec::new(), Vec::new());
+    for _ in 0..random.usize(5..30) {
+        world.words = ["", "Mm-hmm.", "Wait.", "Tell me more."][random.usize(..4)];
+        (world.is_full, world.is_broken) = (random.u8(..10) == 0, random.u8(..30) == 0);
+        match random.u8(..20) {
+            0..7 => {
+                let from = random.usize(..SPEECH.len() / 2);
+                let sound = if random.bool() {
+                    SPEECH[from..][..random.usize(161..SPEECH.len() / 2)].into()
+                } else {
+                    silence(random.usize(11..400))
+                };
+                // The stall timer allows for the last packet's length, so that one is always the same.
+                let (mut rest, last) = sound.split_at(sound.len() - 160);
+                while let Some(packet) =
+                    rest.split_off(..cuts.usize(..4000).min(rest.len())).filter(|p| !p.is_empty() || !rest.is_empty())
+                {
+                    world.append(packet);
+                }
+                world.append(last);
+                stream.extend(sound);
+            }
+            7..12 => {
+                let command = command(random, &world);
+                if matches!(command, Command::BargeIn | Command::CancelInput | Command::ClearInput) {
+                    clears.push(stream.len() as u64);
+                }
+                world.send(command);
+            }
+            12..17 => world.deliver(random.usize(1..8)),
+            17..19 => world.wait(random.u64(..3000)),
+            _ if client.is_attached => client.is_attached = false,
+            _ => client.resume(),
+        }
+        client.catch_up(&world);
+        if client.is_attached && random.bool() {
+            client.journal.acknowledge(client.received.len() as u64).unwrap();
+        }
+    }
+    (world.is_full, world.is_broken) = (false, false);
+    world.send(commit());
+    for _ in 0..3 {
+        world.finish_jobs();
+        world.wait(100);
+    }
+    client.catch_up(&world);
+    client.resume();
+    assert!(client.received.into_iter().eq(0..world.events.len()), "an event was lost or repeated");
+    check_samples(&world, &stream, &clears);
+    check_responses(&world);
+    world.events
+}
+
+/// The session got every sample once and in order, except for what a clear dropped.
+fn check_samples(world: &World, stream: &[f32], clears: &[u64]) {
+    let mut end = 0;
+    for Unit { span, samples, .. } in &world.taken {
+        assert!(span.start == end || (span.start > end && clears.contains(&span.start)), "{span:?} follows {end}");
+        let (sent, (got, padding)) =
+            (&stream[span.start as usize..span.end as usize], samples.split_at((span.end - span.start) as usize));
+        assert!(got == sent && padding.iter().all(|sample| *sample == 0.0), "{span:?} was changed");
+        end = span.end;
+    }
+    assert!(
+        end == stream.len() as u64 || clears.last() == Some(&(stream.len() as u64)),
+        "the audio after {end} was lost"
+    );
+}
+
+fn check_responses(world: &World) {
+    // Whether each response is open, and whether it has been cut.
+    let mut responses: HashMap<&str, (bool, bool)> = HashMap::new();
+    let (mut epoch, mut speaking, mut awaits_decision) = (0, None, false);
+    for (event, stamp) in &world.events {
+        match event {
+            Event::ResponseOpened(response) => assert!(responses.insert(&response.id, (true, false)).is_none()),
+            Event::Text { response, .. } => assert_eq!(responses[&*response.response_id], (true, false), "stale text"),
+            Event::Audio(AudioDelta { response, .. }) => {
+                assert_eq!(responses[&*response.response_id], (true, false), "stale audio");
+                let before = speaking.replace(&*response.response_id).filter(|id| **id != response.response_id);
+                assert!(before.is_none_or(|id| !responses[id].0), "two replies spoke at once");
+            }
+            Event::ResponseDone(response) => {
+                let was_open = std::mem::take(&mut responses.get_mut(&*response.id).unwrap().0);
+                assert!(was_open, "a response ended twice");
+                awaits_decision &= matches!(response.status, ResponseStatus::Cancelled(_));
+            }
+            Event::ReplyCut { response, heard, .. } => {
+                let was_cut = std::mem::replace(&mut responses.get_mut(&*response.response_id).unwrap().1, true);
+                assert!(!was_cut && REPLY.starts_with(heard));
+            }
+            Event::Committed(_) => awaits_decision = true,
+            Event::Listen(_) => awaits_decision = false,
+            _ => {}
+        }
+        assert!(std::mem::replace(&mut epoch, stamp.epoch) <= stamp.epoch);
+    }
+    assert!(responses.values().all(|(is_open, _)| !is_open), "a response never ended");
+    assert!(world.dialogue.settings.mode != Mode::Native || !awaits_decision, "a commit got no decision");
+}
+
+#[test]
+fn no_schedule_gives_stale_output_loses_a_sample_or_depends_on_packet_sizes() {
+    let (mut cut, mut failed) = (0, 0);
+    for seed in 0..SCHEDULES {
+        let both = std::panic::catch_unwind(|| [1, 2].map(|cuts| play(seed, &mut Rng::with_seed(seed * 2 + cuts))));
+        let [first, second] = both.unwrap_or_else(|_| panic!("schedule {seed} failed"));
+        assert!(first == second, "schedule {seed} depends on its packets");
+        cut += usize::from(first.iter().any(|(event, _)| matches!(event, Event::ReplyCut { .. })));
+        failed += usize::from(first.iter().any(|(event, _)| matches!(event, Event::TranscriptionFailed { .. })));
+    }
+    assert!(cut > 500 && failed > 50, "the schedules are too tame: {cut} cuts, {failed} failures");
+}

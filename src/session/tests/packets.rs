@@ -1,0 +1,92 @@
+//! The append buffer's contracts.
+
+use super::*;
+
+fn strict(mode: Mode) -> World {
+    World::with_config(duplex(mode), config::Session { strict_packets: true, ..Default::default() })
+}
+
+#[test]
+fn every_ready_unit_is_released_and_the_last_is_padded() {
+    for (unit_ms, whole) in [(80, 31), (1000, 2)] {
+        let mut world = World::new(Settings { unit_ms, ..duplex(Mode::Native) });
+        world.append(&[0.25; 40_000]);
+        assert_eq!(world.story(), vec!["listen"; whole].join(" "));
+        world.send(commit());
+        let (last, size) = (world.taken.last().unwrap(), unit_ms as usize * 16);
+        assert!(last.is_final && last.span == ((whole * size) as u64..40_000));
+        assert_eq!(last.samples, [vec![0.25; 40_000 % size], vec![0.0; size - 40_000 % size]].concat());
+        assert_eq!(world.dialogue.stamp.unit.unwrap().index, whole as u64);
+    }
+}
+
+#[test]
+fn audio_that_the_scheduler_has_no_room_for_waits_and_is_not_lost() {
+    let mut world = World::new(openai());
+    world.is_full = true;
+    world.say("First.");
+    let second = [&SPEECH[..], &silence(700)].concat();
+    world.append(&second);
+    world.wait(200);
+    world.finish_jobs();
+    assert!(world.taken.len() * 256 <= second.len() && world.jobs.is_empty());
+    world.is_full = false;
+    world.wait(100);
+    world.finish_jobs();
+    assert_eq!(world.story().matches("committed").count(), 2);
+    assert!(world.taken.windows(2).all(|pair| pair[0].span.end == pair[1].span.start));
+}
+
+#[test]
+fn the_strict_contract_refuses_a_bad_packet_and_changes_nothing() {
+    let packet = |audio: Vec<u8>, rate| Command::Append(Append { audio, rate, ..Append::default() });
+    let mut world = strict(Mode::Native);
+    world.append(&[0.0; 1279]);
+    for bad in [
+        packet(vec![0; 5124], None),
+        packet(vec![0; 6], None),
+        packet(f32::NAN.to_le_bytes().into(), None),
+        packet(vec![0; 4], Some(24_000)),
+    ] {
+        world.send(bad);
+        assert_eq!(world.story(), "BadPacket");
+    }
+    world.append(&[]);
+    world.append(&[0.0; 1280]);
+    assert_eq!(world.story(), "listen");
+    world.append(&[0.0]);
+    assert_eq!(world.story(), "listen");
+}
+
+#[test]
+fn the_strict_contract_takes_one_frame_at_a_commit_outside_native_mode() {
+    let mut world = strict(Mode::Turns);
+    world.append(&[0.5; 1280]);
+    world.send(commit());
+    assert!(world.story().starts_with("started committed"));
+    world.append(&[0.5; 1280]);
+    world.append(&[0.5]);
+    world.send(commit());
+    assert!(world.story().ends_with("CommitTooLong") && world.taken.len() == 1);
+}
+
+#[test]
+fn a_bad_update_changes_nothing_not_even_the_format() {
+    let mut world = World::new(duplex(Mode::Native));
+    world.send(Command::Update(
+        SettingsPatch { input_rate: Some(8000), speed: Some(99.0), ..Default::default() }.into(),
+    ));
+    world.append(&silence(80));
+    assert_eq!(world.story(), "InvalidValue listen");
+}
+
+#[test]
+fn a_turn_past_its_limit_is_refused_once_and_can_still_be_committed() {
+    let config = config::Session { max_turn_s: 2.try_into().unwrap(), ..Default::default() };
+    let mut world = World::with_config(Settings { turn_detection: None, ..openai() }, config);
+    (0..5).for_each(|_| world.append(&SPEECH));
+    world.send(commit());
+    world.append(&SPEECH);
+    world.send(commit());
+    assert_eq!(world.story(), "InputBackpressure committed committed");
+}
