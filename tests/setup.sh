@@ -1,0 +1,22 @@
+# Shared by tests/run and .ci/run, from the repository's root. Everything that they install goes under target/.
+# shellcheck shell=bash
+
+# need PROGRAM DEBIAN_PACKAGE
+need() {
+    command -v "$1" >/dev/null && return
+    command -v apt-get >/dev/null || { echo "please install $1" >&2; exit 1; }
+    local sudo=()
+    [ "$(id -u)" = 0 ] || sudo=(sudo)
+    "${sudo[@]}" apt-get -qq update
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends "$2" >/dev/null
+}
+
+# python_env FOLDER REQUIREMENTS: a virtual environment, made again when its requirements change.
+python_env() {
+    cmp -s "$2" "$1/requirements.txt" && return
+    need python3 python3
+    python3 -c 'import ensurepip' 2>/dev/null || need python3-venv python3-venv
+    python3 -m venv --clear "$1"
+    "$1/bin/pip" install -q --disable-pip-version-check -r "$2"
+    cp "$2" "$1/requirements.txt"
+}

@@ -1,0 +1,60 @@
+"""Servers for the suites: the real binary, with real models."""
+
+import contextlib
+import re
+import subprocess
+
+import pytest
+from caller import BINARY, ROOT, Caller
+
+
+class Server:
+    def __init__(self, process):
+        self.process = process
+        ready = process.stdout.readline()
+        assert ready.startswith("Antiphon is ready"), "the server did not start"
+        self.address = re.search(r"ws://([^/]+)", ready)[1]
+        self.url = f"ws://{self.address}/v1/realtime"
+
+
+@contextlib.contextmanager
+def serving(config):
+    command = [BINARY, "serve", "--port", "0", "--config", config]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield Server(process)
+            assert process.poll() is None, "the server died"
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="session")
+def server():
+    with serving(ROOT / "configs/tiny.toml") as running:
+        yield running
+
+
+@pytest.fixture
+def start_server(tmp_path):
+    """Starts a server of its own, with the tiny profile and then these tables."""
+
+    def start(tables, tiny=True):
+        config = tmp_path / "config.toml"
+        config.write_text(((ROOT / "configs/tiny.toml").read_text() if tiny else "") + tables)
+        return stack.enter_context(serving(config))
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def call(request):
+    """Opens a session, by default on the shared server."""
+
+    def connect(server=None, **options):
+        caller = Caller(server or request.getfixturevalue("server"), **options)
+        stack.callback(caller.socket.close)
+        return caller
+
+    with contextlib.ExitStack() as stack:
+        yield connect

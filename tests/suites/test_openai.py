@@ -1,0 +1,230 @@
+"""OpenAI's Realtime API, GA and beta."""
+
+import base64
+import json
+import subprocess
+import sys
+import wave
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from caller import RATE, ROOT, STORY, TYPES, audio_of, ffmpeg, of_type, pcm, speech, text_of, transcribe, turn, words
+from openai import OpenAI
+
+MANUAL = {"audio": {"input": {"turn_detection": None}}}
+CAPITALS = {"france": "Paris", "italy": "Rome", "japan": "Tokyo", "spain": "Madrid"}
+
+
+def sdk(server):
+    return OpenAI(api_key="unused", base_url=f"http://{server.address}/v1", websocket_base_url=f"ws://{server.address}/v1")
+
+
+def sdk_turn(connection, name, dialect="ga"):
+    connection.input_audio_buffer.append(audio=base64.b64encode(pcm(turn(name))).decode())
+    events = []
+    while not of_type(events, ("response.done", "error")):
+        events.append(json.loads(connection.recv_bytes()))
+        TYPES[dialect].validate_python(events[-1])
+    assert events[-1]["response"]["status"] == "completed"
+    return events
+
+
+def test_the_sdk_asks_aloud_and_hears_the_answer(server):
+    with sdk(server).realtime.connect(model="any name") as connection:
+        transcription = {"input": {"transcription": {"model": "whisper-1"}}, "output": {"voice": "marin"}}
+        connection.session.update(session={"type": "realtime", "audio": transcription})
+        events = sdk_turn(connection, "france")
+    assert words(of_type(events, "transcription.completed")[0]["transcript"]) == words("What is the capital of France?")
+    assert "Paris" in text_of(events) and "Paris" in transcribe(server, audio_of(events))
+    assert of_type(events, "transcript.done")[0]["transcript"] == text_of(events)
+    assert list(dict.fromkeys(event["type"] for event in events if event["type"].startswith("response"))) == [
+        "response.created",
+        "response.output_item.added",
+        "response.content_part.added",
+        "response.output_audio_transcript.delta",
+        "response.output_audio.delta",
+        "response.output_audio.done",
+        "response.output_audio_transcript.done",
+        "response.content_part.done",
+        "response.output_item.done",
+        "response.done",
+    ]
+
+
+def test_a_second_turn_remembers_the_first_and_reuses_its_cache(server):
+    with sdk(server).realtime.connect(model="gpt-realtime") as connection:
+        first, second = sdk_turn(connection, "name"), sdk_turn(connection, "which_name")
+    assert "Peter" in text_of(second)
+    before, usage = first[-1]["response"]["usage"], second[-1]["response"]["usage"]
+    assert usage["input_token_details"]["cached_tokens"] >= before["input_tokens"] > 20
+    assert usage["total_tokens"] == usage["input_tokens"] + usage["output_tokens"] > usage["input_tokens"]
+
+
+def test_four_sessions_at_once_get_their_own_answers(server):
+    def answer(country):
+        with sdk(server).realtime.connect(model="gpt-realtime") as connection:
+            text = text_of(sdk_turn(connection, country))
+        return [capital for capital in CAPITALS.values() if capital in text]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(answer, CAPITALS)) == [[capital] for capital in CAPITALS.values()]
+
+
+def test_the_sdk_speaks_beta_and_lists_the_model(server):
+    with sdk(server).beta.realtime.connect(model="gpt-4o-realtime-preview") as connection:
+        connection.session.update(session={"modalities": ["text", "audio"], "input_audio_transcription": {}})
+        events = sdk_turn(connection, "france", "beta")
+    assert "Paris" in of_type(events, "response.audio_transcript.done")[0]["transcript"]
+    assert of_type(events, "response.audio.delta") and len(of_type(events, "conversation.item.created")) == 2
+    assert [model.id for model in sdk(server).models.list()] == ["HuggingFaceTB/SmolVLM2-256M-Video-Instruct"]
+
+
+def test_the_example_works(server, tmp_path):
+    with wave.open(str(tmp_path / "in.wav"), "wb") as question:
+        question.setparams((1, 2, RATE, 0, "NONE", ""))
+        question.writeframes(pcm(speech("italy")))
+    command = [sys.executable, ROOT / "examples/ask.py", "in.wav", "out.wav", f"ws://{server.address}/v1"]
+    assert "Rome" in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60).stdout
+    assert (tmp_path / "out.wav").stat().st_size > 10_000
+
+
+def test_a_browser_or_flat_keys_choose_beta_for_good(call):
+    browser = call(dialect="beta", subprotocols=["realtime", "openai-insecure-api-key.k", "openai-beta.realtime-v1"])
+    assert browser.socket.subprotocol == "realtime" and "modalities" in browser.receive()["session"]
+    flat = call(dialect=None, session={"modalities": ["text"]})
+    flat.dialect = "beta"
+    flat.update(type="realtime", output_modalities=["text"])
+    assert of_type(flat.ask("Say hello."), "response.text.delta")
+
+
+def test_clear_drops_audio_and_commit_takes_the_rest(call):
+    caller = call(session={"audio": {"input": {"turn_detection": None, "transcription": {"language": "en-US"}}}})
+    caller.append(speech("italy"))
+    caller.send("input_audio_buffer.clear")
+    caller.send("input_audio_buffer.commit")
+    assert caller.receive()["type"] == "input_audio_buffer.cleared"
+    assert caller.receive()["error"]["code"] == "input_audio_buffer_commit_empty"
+    caller.append(speech("japan"))
+    caller.send("input_audio_buffer.commit")
+    assert words(caller.next("transcription.completed")["transcript"]) == words("What is the capital of Japan?")
+    assert not of_type(caller.sync(), "response.created")
+
+
+def test_items_keep_their_ids_and_places_and_each_command_is_acknowledged(call):
+    caller = call(session={"output_modalities": ["text"]})
+    for item_id, after, previous in [("b", None, None), ("d", None, "b"), ("a", "root", None), ("c", "b", "b")]:
+        caller.write(f"Item {item_id}", item={"id": item_id}, previous_item_id=after)
+        added, done = caller.until("item.done")
+        assert (added["item"]["id"], added["previous_item_id"], done["item"]) == (item_id, previous, added["item"])
+    caller.send("conversation.item.delete", item_id="d")
+    assert caller.receive()["item_id"] == "d"
+    caller.send("conversation.item.retrieve", item_id="c")
+    assert caller.receive()["item"]["content"] == [{"type": "input_text", "text": "Item c"}]
+    caller.write("Last")
+    assert caller.next("item.done")["previous_item_id"] == "c"
+    caller.write("Again", item={"id": "a"})
+    assert caller.receive()["error"]["code"] == "item_exists"
+
+
+def test_an_item_may_be_a_recording_and_a_deleted_one_is_forgotten(call):
+    caller = call(session={"output_modalities": ["text"]})
+    for country in ["spain", "japan"]:
+        content = [{"type": "input_audio", "audio": base64.b64encode(pcm(speech(country))).decode()}]
+        caller.write("", item={"id": country, "content": content})
+    caller.send("conversation.item.delete", item_id="japan")
+    caller.send("response.create")
+    assert "Madrid" in text_of(caller.until("response.done"))
+
+
+def test_an_update_takes_effect_by_the_next_response(call):
+    caller = call(session={"output_modalities": ["text"], "max_output_tokens": 3})
+    events = caller.ask(STORY)
+    done = events[-1]["response"]
+    assert (done["status"], done["status_details"]["reason"]) == ("incomplete", "max_output_tokens")
+    assert done["usage"]["output_tokens"] == 3 and of_type(events, "output_text.done") and not audio_of(events)
+    caller = call(session={"output_modalities": ["text"]})
+    caller.update(instructions="The user is called Ingrid.")
+    assert "Ingrid" in text_of(caller.ask("What is my name?"))
+
+
+def test_decoding_is_greedy_unless_a_temperature_is_set(call):
+    def stories(**session):
+        settings = {"output_modalities": ["text"], "max_output_tokens": 24, **session}
+        return {text_of(call(session=settings).ask(STORY)) for _ in range(3)}
+
+    assert len(stories()) == 1 and len(stories(temperature=1.5)) > 1
+
+
+def test_a_response_may_override_voice_speed_and_modality_for_itself(call):
+    def sound(**output):
+        caller = call(session={})
+        events = caller.ask("What is the capital of France?", audio={"output": output})
+        assert caller.update()["audio"]["output"]["speed"] == 1
+        return audio_of(events)
+
+    usual = sound()
+    assert sound(voice="alloy") == usual != sound(voice="john") == sound(voice={"id": "en_US-john-medium"})
+    assert len(usual) / len(sound(speed=1.5)) == pytest.approx(1.5, rel=0.05)
+    assert not audio_of(call().ask("Hello.", output_modalities=["text"]))
+
+
+def test_an_out_of_band_response_runs_beside_the_conversation_and_stays_out_of_it(call):
+    caller = call(session={"max_output_tokens": 20})
+    caller.write(STORY)
+    caller.send("response.create", response={"metadata": {"topic": "farm"}})
+    question = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "The capital of Italy?"}]}
+    caller.send("response.create", response={"conversation": "none", "input": [question], "metadata": {"topic": "aside"}})
+    first, second = caller.until("response.done"), caller.until("response.done")
+    assert [events[-1]["response"]["metadata"]["topic"] for events in (first, second)] == ["farm", "aside"]
+    assert all(len({delta["response_id"] for delta in of_type(events, "audio.delta")}) == 1 for events in (first, second))
+    assert "Rome" in text_of(second) and second[-1]["response"]["conversation_id"] is None
+    caller.write("Next")
+    assert caller.next("item.added")["previous_item_id"] == first[-1]["response"]["output"][0]["id"]
+
+
+def test_cancel_then_create_succeeds_and_harmless_races_have_the_known_codes(call):
+    caller = call(session=MANUAL)
+    caller.write(STORY)
+    for kind in ["response.create", "response.create", "response.cancel", "response.cancel"]:
+        caller.send(kind, event_id=kind)
+    assert caller.next("error")["error"]["code"] == "conversation_already_has_active_response"
+    assert caller.next("response.done")["response"]["status_details"]["reason"] == "client_cancelled"
+    error = caller.receive()["error"]
+    assert (error["code"], error["event_id"]) == ("response_cancel_not_active", "response.cancel")
+    caller.send("response.create")
+    caller.send("response.cancel")
+    caller.send("response.create", response={"max_output_tokens": 4})
+    assert [caller.next("response.done")["response"]["status"] for _ in range(2)] == ["cancelled", "incomplete"]
+
+
+@pytest.mark.parametrize(("kind", "codec"), [("audio/pcmu", "mulaw"), ("audio/pcma", "alaw")])
+def test_g711_goes_both_ways(server, call, kind, codec):
+    caller = call()
+    audio = caller.update(audio={"input": {"format": {"type": kind}}, "output": {"format": {"type": kind}}})["audio"]
+    assert audio["input"]["format"] == audio["output"]["format"] == {"type": kind}
+    caller.append(ffmpeg(pcm(turn("france")), ("s16le", RATE), (codec, 8000)), size=160)
+    assert "Paris" in transcribe(server, ffmpeg(audio_of(caller.until("response.done")), (codec, 8000), ("s16le", RATE)))
+
+
+def test_a_transcription_session_never_replies_and_needs_no_other_model(start_server, call):
+    server = start_server('[thinker]\nenabled = false\nmodel = "no/such-model"\n', tiny=False)
+    ga = call(server, query="intent=transcription")
+    beta = call(server, dialect="beta", headers={"OpenAI-Beta": "realtime=v1"})
+    beta.send("transcription_session.update", session={"input_audio_transcription": {"model": "whisper-1"}})
+    beta.next("transcription_session.updated")
+    for caller in (ga, beta):
+        caller.append(turn("spain"))
+        assert "Spain" in caller.next("transcription.completed")["transcript"]
+        caller.send("response.create")
+        assert caller.receive()["error"]["code"] == "unsupported_feature"
+
+
+def test_extensions_come_only_on_request(call):
+    caller = call(dialect=None, query="extensions=1", session={"type": "realtime", **MANUAL})
+    caller.append(speech("france"))
+    caller.send("input_audio_buffer.commit")
+    caller.send("response.create")
+    latency = caller.next("response.done")["antiphon_latency_ms"]
+    assert 0 < latency["heard"] < latency["first_token"] < latency["first_audio"]
+    assert caller.receive()["type"] == "antiphon.input.settled"
+    assert "antiphon_" not in json.dumps(call().ask("Hello."))
