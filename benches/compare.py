@@ -1,0 +1,156 @@
+"""The comparisons behind docs/performance.md. Start it with benches/run.
+
+Timings alternate between the two sides, since a shared machine's speed drifts.
+"""
+
+import base64
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import jiwer
+import soundfile
+import soxr
+from huggingface_hub import hf_hub_download
+from peers import LLAMA, PEERS, ROOT, THREADS, Recogniser, Speaker
+from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
+from websockets.sync.client import connect
+
+ANTIPHON = ROOT / "target/release/antiphon"
+ROUNDS = 5
+
+
+def output(*command: object) -> Any:
+    return json.loads(subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE).stdout)
+
+
+@contextlib.contextmanager
+def serving(command: Callable[[int], list[object]]) -> Iterator[tuple[int, int]]:
+    """Starts a server on a free port, and gives the port and the process id once it has stopped loading."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    with subprocess.Popen(list(map(str, command(port))), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            while True:
+                if process.poll() is not None:
+                    sys.exit(f"this did not start: {process.args!r}")
+                try:
+                    urllib.request.urlopen(f"http://127.0.0.1:{port}/health").close()
+                    break
+                except urllib.error.URLError as error:
+                    # The baseline has no such route, and asks for an upgrade.
+                    if getattr(error, "code", None) == 426:
+                        break
+                    time.sleep(0.2)
+            yield port, process.pid
+        finally:
+            process.terminate()
+
+
+def antiphon(port: int) -> list[object]:
+    return [ANTIPHON, "serve", "--port", port]
+
+
+def report(figure: str, peer: str, pairs: list[tuple[float, float]]) -> None:
+    ratios = sorted(ours / theirs for ours, theirs in pairs)
+    ours, theirs = map(median, zip(*pairs, strict=True))
+    print(f"{figure}: Antiphon {ours:.1f}, {peer} {theirs:.1f}; ratio {median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})")
+
+
+def thinker() -> None:
+    prefill, decode = [], []
+    for _ in range(ROUNDS):
+        ours = output(ANTIPHON, "bench", "thinker", "--prompt", 128, "--reply", 64, "--rounds", 3, "--json")
+        runs = output(LLAMA / "llama-bench", "-m", PEERS / "thinker.gguf", *f"-t {THREADS} -p 128 -n 64 -r 3 -o json".split())
+        prefill.append((ours["prefill_tokens_per_s"], median(runs[0]["samples_ts"])))
+        decode.append((ours["decode_tokens_per_s"], median(runs[1]["samples_ts"])))
+    report("prefill, tokens/s", "llama.cpp", prefill)
+    report("decode, tokens/s", "llama.cpp", decode)
+
+
+def latency() -> None:
+    def first_sound(port: int, turns: int) -> float:
+        url = f"ws://127.0.0.1:{port}/v1/realtime"
+        return output(ANTIPHON, "bench", "latency", "--url", url, "--turns", turns, "--json")["first_sound_ms"]["median"]
+
+    # With its cache of whole prompts off, since the rounds repeat their questions. It still reuses the instructions.
+    flags = ["-m", PEERS / "thinker.gguf", "-t", THREADS, "-c", 4096, "-np", 1, "--cache-ram", 0]
+    with (
+        serving(lambda port: [LLAMA / "llama-server", *flags, "--port", port]) as (llama, _),
+        serving(lambda port: [sys.executable, ROOT / "benches/baseline.py", port, f"http://127.0.0.1:{llama}"]) as (theirs, _),
+        serving(antiphon) as (ours, pid),
+    ):
+        first_sound(ours, 1), first_sound(theirs, 1)
+        report("commit to first sound, ms", "baseline", [(first_sound(ours, 10), first_sound(theirs, 10)) for _ in range(ROUNDS)])
+        status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+        now, peak = (int(status[key].split()[0]) * 1024 / 1e6 for key in ("VmRSS", "VmHWM"))
+        print(f"Antiphon's resident memory: {now:.0f} MB, and {peak:.0f} MB at most")
+
+
+def print_error_rates(truths: list[str], heard: dict[str, list[str]]) -> None:
+    spellings = json.loads(Path(hf_hub_download("openai/whisper-base", "normalizer.json")).read_text(encoding="utf-8"))
+    normalise = EnglishTextNormalizer(spellings)
+    expected = [normalise(truth) for truth in truths]
+    for name, texts in heard.items():
+        rate = jiwer.wer(expected, [normalise(text) for text in texts])
+        print(f"{name}: word error rate {rate:.1%} of {sum(len(text.split()) for text in expected)} words")
+
+
+def hearing(folder: str) -> None:
+    def transcribe(port: int, file: Path) -> str:
+        samples = soxr.resample(*soundfile.read(file), 24_000).clip(-1, 1)
+        session = {"type": "transcription", "audio": {"input": {"turn_detection": None}}}
+        with connect(f"ws://127.0.0.1:{port}/v1/realtime") as caller:
+            caller.send(json.dumps({"type": "session.update", "session": session}))
+            audio = base64.b64encode((samples * 32767).astype("<i2").tobytes()).decode()
+            caller.send(json.dumps({"type": "input_audio_buffer.append", "audio": audio}))
+            caller.send(json.dumps({"type": "input_audio_buffer.commit"}))
+            return next(event["transcript"] for event in map(json.loads, caller) if "transcript" in event)
+
+    truths = {}
+    for index in sorted(Path(folder).rglob("*.trans.txt")):
+        for name, text in (line.split(" ", 1) for line in index.read_text(encoding="utf-8-sig").splitlines() if line):
+            truths[index.with_name(f"{name}.flac")] = text
+    if not truths:
+        sys.exit(f"there is no *.trans.txt under {folder}")
+    recogniser = Recogniser()
+    with serving(antiphon) as (port, _):
+        ours = [transcribe(port, file) for file in truths]
+    theirs = [recogniser.transcribe(*soundfile.read(file)) for file in truths]
+    print_error_rates(list(truths.values()), {"Antiphon": ours, "faster-whisper": theirs})
+
+
+def speech() -> None:
+    """Each sentence is said twice, because both sides draw noise."""
+    sentences = 2 * (ROOT / "benches/sentences.txt").read_text(encoding="utf-8").splitlines()
+    recogniser, speaker, ours = Recogniser(), Speaker(), []
+    with tempfile.TemporaryDirectory() as folder:
+        for sentence in sentences:
+            subprocess.run([ANTIPHON, "say", sentence, "-o", f"{folder}/said.wav"], check=True)
+            ours.append(recogniser.transcribe(*soundfile.read(f"{folder}/said.wav")))
+    theirs = [recogniser.transcribe(speaker.say(sentence, 16_000), 16_000) for sentence in sentences]
+    print_error_rates(sentences, {"Antiphon": ours, "Piper with espeak-ng": theirs})
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["thinker"]:
+            thinker()
+        case ["latency"]:
+            latency()
+        case ["hearing", folder]:
+            hearing(folder)
+        case ["speech"]:
+            speech()
+        case _:
+            sys.exit("usage: benches/run thinker | latency | hearing FOLDER | speech")
