@@ -28,7 +28,9 @@ impl<B: Backend> Hearing<B> {
 impl<B: Backend> Stage<B> for Hearing<B> {
     fn start(&mut self, ticket: Ticket, work: Work) -> Result<(), String> {
         let Work::Hear(utterance) = work else { return Err(WRONG_STAGE.into()) };
-        let language = Some(utterance.language.as_ref().unwrap_or(&self.language).as_str());
+        let language = utterance.language.as_deref().unwrap_or(&self.language);
+        // A glimpse is too short to tell a language from.
+        let language = Some(if utterance.is_glimpse && language == "auto" { "en" } else { language });
         let mut transcription = self.transcriber.begin(utterance.samples, language, utterance.prompt.as_deref());
         if utterance.is_glimpse {
             self.transcriber.hurry(&mut transcription);

@@ -58,7 +58,7 @@ fn a_batch_holds_short_speech_long_speech_and_silence() {
     let long = [question(), vec![0.0; 31 * MODEL_RATE as usize], question()].concat();
     let heard = transcribe(&[question(), long, vec![0.0; 16_000], Vec::new()], 30);
     let text = recorded("whisper")["text"].as_str().unwrap().to_owned();
-    assert_eq!(heard[0], Transcript { text: text.clone(), language: "en".into() });
+    assert_eq!([&heard[0].text, &heard[0].language], [&text, "en"]);
     assert_eq!(heard[1].text, format!("{text} {text}"));
     assert_eq!([&heard[2].text, &heard[3].text], ["", ""]);
 }

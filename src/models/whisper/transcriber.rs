@@ -15,6 +15,10 @@ const ENGLISH_PRIOR: f32 = 2.5;
 /// Whisper's own test for a window without speech needs both of these.
 const NO_SPEECH_ABOVE: f32 = 0.6;
 const MEAN_LOG_PROB_BELOW: f32 = -1.0;
+/// That test lets through the word or two that it makes of a bang or a chime. This one is for those.
+const GUESS_TOKENS: usize = 4;
+const GUESS_NO_SPEECH: f32 = 0.45;
+const GUESS_LOG_PROB: f32 = -2.4;
 const HURRIED_TOKENS: usize = 8;
 /// -66 dBFS. Whisper invents words for digital silence.
 const QUIETEST_PEAK: f32 = 0.0005;
@@ -24,6 +28,8 @@ pub struct Transcript {
     /// Empty when the sound held no words.
     pub text: String,
     pub language: String,
+    /// The probability that the model gave its first token.
+    pub confidence: f32,
 }
 
 /// One utterance, and how far it has come.
@@ -32,6 +38,7 @@ pub struct Transcription<B: Backend> {
     language: Option<usize>,
     opening: Vec<u32>,
     text: String,
+    confidence: Option<f32>,
     segment: Range<usize>,
     window_s: usize,
     is_hurried: bool,
@@ -96,6 +103,7 @@ impl<B: Backend> Transcriber<B> {
             language: vocabulary.languages.iter().position(|code| Some(code.as_str()) == language),
             opening: vocabulary.opening(hint),
             text: String::new(),
+            confidence: None,
             segment: 0..0,
             window_s: 0,
             is_hurried: false,
@@ -114,8 +122,11 @@ impl<B: Backend> Transcriber<B> {
 
     pub fn transcript(&self, transcription: &Transcription<B>) -> Option<Transcript> {
         let language = transcription.language.map(|index| self.whisper.vocabulary.languages[index].clone());
-        matches!(transcription.phase, Phase::Done)
-            .then(|| Transcript { text: transcription.text.trim().into(), language: language.unwrap_or_default() })
+        matches!(transcription.phase, Phase::Done).then(|| Transcript {
+            text: transcription.text.trim().into(),
+            language: language.unwrap_or_default(),
+            confidence: transcription.confidence.unwrap_or(0.0),
+        })
     }
 
     /// Frees a transcription's pages, and sends it back to the start of its segment.
@@ -222,7 +233,10 @@ impl<B: Backend> Transcriber<B> {
             let read = &log_probs[..log_probs.len().min(words.len() + 1)];
             let (text, mean) = (self.whisper.vocabulary.text(words), read.iter().sum::<f32>() / read.len() as f32);
             tracing::debug!(text, no_speech, mean, first = read[0], window_s = transcription.window_s, "transcribed");
-            if no_speech <= NO_SPEECH_ABOVE || mean >= MEAN_LOG_PROB_BELOW {
+            let is_silence = no_speech > NO_SPEECH_ABOVE && mean < MEAN_LOG_PROB_BELOW;
+            let is_guess = words.len() <= GUESS_TOKENS && no_speech > GUESS_NO_SPEECH && read[0] < GUESS_LOG_PROB;
+            if !is_silence && !is_guess {
+                transcription.confidence.get_or_insert(read[0].exp());
                 transcription.text += &text;
             }
         }

@@ -163,7 +163,7 @@ impl Dialogue {
         transcription.is_some() || conduct.decisions || *mode == Mode::Transcription
     }
 
-    fn file_transcript(&mut self, transcribing: Transcribing, Transcript { text, language }: Transcript) {
+    fn file_transcript(&mut self, transcribing: Transcribing, Transcript { text, language, .. }: Transcript) {
         let Transcribing { item_id, index, audio_ms, answer, .. } = transcribing;
         let transcript = if has_words(&text) { text } else { String::new() };
         let own_inputs = self.replies.iter_mut().filter_map(|reply| reply.input.as_mut());

@@ -282,7 +282,9 @@ impl Dialogue {
             let is_long = voiced > u64::from(self.settings.overlap.short_ack_ms) * SAMPLES_PER_MS;
             let reply = self.spoken.back().map_or("", |spoken| &spoken.text);
             let reason = match &report {
-                Report::Heard(heard) => judge(&Overlapping { transcript: &heard.text, reply, has_ended, is_long }),
+                Report::Heard(Transcript { text, confidence, .. }) => {
+                    judge(&Overlapping { transcript: text, confidence: *confidence, reply, has_ended, is_long })
+                }
                 _ => OverlapReason::Speech,
             };
             tracing::debug!(?report, voiced_ms = voiced / SAMPLES_PER_MS, has_ended, ?reason, "checked a sound");

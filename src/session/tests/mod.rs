@@ -116,7 +116,11 @@ impl World {
         match &job {
             _ if self.is_full => {}
             _ if self.is_broken => reports.push(Report::Failed("broken".into())),
-            Job::Hear(_) => reports.push(Report::Heard(Transcript { text: self.words.into(), language: "en".into() })),
+            Job::Hear(_) => reports.push(Report::Heard(Transcript {
+                text: self.words.into(),
+                language: "en".into(),
+                confidence: 0.9,
+            })),
             Job::WeighTurnEnd(_) => reports.push(Report::TurnEnd(0.9)),
             Job::Reply(engine::Reply { delivery: None, .. }) => {
                 reports.extend([Report::Text(REPLY.into()), Report::Finished(Default::default())]);

@@ -21,7 +21,7 @@ const DRAFT_PAUSE: u64 = 192 * MS;
 const SHORTEST_PAUSE: u64 = 256 * MS;
 /// How much speech over a reply is heard before the first check of it, and between checks.
 const FIRST_CHECK: u64 = 240 * MS;
-const NEXT_CHECK: u64 = 224 * MS;
+const NEXT_CHECK: u64 = 160 * MS;
 /// With no filter, this is how long our own echo has to give itself away.
 const ECHO_GRACE: u64 = 160 * MS;
 /// A sound over a reply that has gone on this long without words is dismissed, and listened to afresh.

@@ -64,8 +64,13 @@ const OPENERS: &[&str] = &[
 /// What Whisper writes for a sound that is not speech.
 const INVENTIONS: &[&str] = &["bye", "so", "thank you", "thanks", "thanks for watching", "the", "you"];
 
+const SURE_OF_A_WORD: f32 = 0.2;
+const SURE_OF_A_START: f32 = 0.4;
+
 pub struct Overlapping<'a> {
     pub transcript: &'a str,
+    /// How sure hearing is of its first word.
+    pub confidence: f32,
     /// The text of the reply that it overlaps.
     pub reply: &'a str,
     pub has_ended: bool,
@@ -82,10 +87,11 @@ pub(super) fn words(text: &str) -> Vec<String> {
     spelled.split(|c: char| !c.is_alphanumeric() && c != '\'').filter(|word| has_words(word)).map(Into::into).collect()
 }
 
-/// "Mm", "uh-huh", "aha", "oh", "haha" and all their spellings.
+/// "Mm", "uh-huh", "aha", "oh", "haha" and all their spellings, and the name that Whisper makes of "mm-hmm".
 pub(super) fn is_murmur(word: &str) -> bool {
     let is_word = ["am", "ham", "home", "mom", "mama", "he", "me", "hue"].contains(&word);
-    !is_word && word.chars().all(|letter| "ahemou".contains(letter)) || ["er", "erm", "hum", "ugh"].contains(&word)
+    !is_word && word.chars().all(|letter| "ahemou".contains(letter))
+        || ["er", "erm", "mohammed", "muhammad", "ugh"].contains(&word)
 }
 
 pub fn judge(sound: &Overlapping) -> OverlapReason {
@@ -98,9 +104,14 @@ pub fn judge(sound: &Overlapping) -> OverlapReason {
     if is_echo(&heard, &words(sound.reply)) {
         return OverlapReason::Echo;
     }
-    let is_certain = STOPPERS.contains(first) || OPENERS.contains(first) || rest.len() > 1;
-    // One word that was cut off in the middle could be anything.
-    if is_certain || sound.has_ended || sound.is_long { OverlapReason::Speech } else { OverlapReason::Noise }
+    let is_sentence = rest.len() > 1 && rest.iter().any(|word| word.len() > 1);
+    let is_certain = STOPPERS.contains(first) || OPENERS.contains(first) || is_sentence || sound.is_long;
+    // Any other word may be a backchannel misheard, above all if it was cut off in the middle.
+    if is_certain || sound.confidence >= if sound.has_ended { SURE_OF_A_WORD } else { SURE_OF_A_START } {
+        OverlapReason::Speech
+    } else {
+        OverlapReason::Noise
+    }
 }
 
 /// With `is_cut_off`, a backchannel that has only begun is left out too.
@@ -155,7 +166,11 @@ mod tests {
             ("capital of France is", false, Echo),
             ("And the capital of Spain, what is that?", false, Speech),
         ] {
-            assert_eq!(judge(&Overlapping { transcript, reply, has_ended, is_long: false }), reason, "{transcript}");
+            assert_eq!(
+                judge(&Overlapping { transcript, confidence: 0.3, reply, has_ended, is_long: false }),
+                reason,
+                "{transcript}"
+            );
         }
     }
 }
