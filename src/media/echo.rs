@@ -50,6 +50,7 @@ impl Spectrum {
 
 pub struct Echo {
     fft: Arc<dyn RealToComplex<f32>>,
+    hann: [f32; WINDOW],
     /// What was played, from frame `first` of the microphone's timeline on.
     played: VecDeque<Spectrum>,
     first: u64,
@@ -68,7 +69,8 @@ impl Echo {
     pub fn new() -> Self {
         let (played, first, unframed, delay, heard, gains) = Default::default();
         let (fft, scores) = (RealFftPlanner::new().plan_fft_forward(WINDOW), vec![(0.0, 0.0); DELAYS]);
-        Self { fft, played, first, unframed, scores, delay, heard, gains }
+        let hann = std::array::from_fn(|n| (std::f32::consts::PI * n as f32 / WINDOW as f32).sin().powi(2));
+        Self { fft, hann, played, first, unframed, scores, delay, heard, gains }
     }
 
     /// Notes 16 kHz audio that will be played after all before it, and not before the microphone's position `now`.
@@ -155,8 +157,11 @@ impl Echo {
     }
 
     fn analyse(&self, window: &[f32]) -> Spectrum {
-        let hann = |n: usize| (std::f32::consts::PI * n as f32 / WINDOW as f32).sin().powi(2);
-        let mut input: Vec<f32> = (0..WINDOW).map(|n| window.get(n).map_or(0.0, |sample| sample * hann(n))).collect();
+        if window.iter().all(|sample| *sample == 0.0) {
+            return SILENCE;
+        }
+        let mut input: [f32; WINDOW] =
+            std::array::from_fn(|n| window.get(n).map_or(0.0, |sample| sample * self.hann[n]));
         let mut bins = self.fft.make_output_vec();
         self.fft.process(&mut input, &mut bins).expect("the plan sized the buffers");
         let power: [f32; BINS] = std::array::from_fn(|bin| bins[FIRST_BIN + bin].norm_sqr());

@@ -23,7 +23,8 @@ pub struct Jobs {
 
 enum State {
     Submitted(Job),
-    Refused(Job, Instant),
+    /// With the time of the next try, unless that is under way.
+    Refused(Job, Option<Instant>),
     Running,
 }
 
@@ -51,7 +52,9 @@ impl Jobs {
     pub fn filter(&mut self, id: JobId, report: Report, now: Instant) -> Option<Report> {
         let state = self.live.remove(&id)?;
         let (state, result) = match (report, state) {
-            (Report::Refused(_), State::Submitted(job)) => (State::Refused(job, now + RETRY), None),
+            (Report::Refused(_), State::Submitted(job) | State::Refused(job, _)) => {
+                (State::Refused(job, Some(now + RETRY)), None)
+            }
             (Report::Accepted | Report::Refused(_), _) => (State::Running, None),
             (report @ (Report::Text(_) | Report::Clause(_) | Report::Audio(_)), _) => (State::Running, Some(report)),
             (last, _) => return Some(last),
@@ -61,7 +64,7 @@ impl Jobs {
     }
 
     pub fn next_retry(&self) -> Option<Instant> {
-        self.refused().map(|(_, due)| due).min()
+        self.refused().filter_map(|(_, due)| due).min()
     }
 
     /// Whether the scheduler has no room for this session's audio.
@@ -69,7 +72,7 @@ impl Jobs {
         self.refused().any(|(job, _)| matches!(job, Job::Hear(_)))
     }
 
-    fn refused(&self) -> impl Iterator<Item = (&Job, Instant)> {
+    fn refused(&self) -> impl Iterator<Item = (&Job, Option<Instant>)> {
         self.live.values().filter_map(|state| match state {
             State::Refused(job, due) => Some((job, *due)),
             State::Submitted(_) | State::Running => None,
@@ -79,10 +82,9 @@ impl Jobs {
     pub fn retry(&mut self, now: Instant) {
         for (id, state) in &mut self.live {
             if let State::Refused(job, due) = state
-                && *due <= now
+                && due.take_if(|due| *due <= now).is_some()
             {
                 self.orders.push(Order::Submit(*id, job.clone()));
-                *state = State::Submitted(job.clone());
             }
         }
     }

@@ -51,8 +51,7 @@ impl Dialogue {
     pub(super) fn commit(&mut self, commit: Commit) -> Result<(), Error> {
         let (is_native, decisions) = (self.settings.mode == Mode::Native, self.settings.conduct.decisions);
         let (end, turn) = (self.ear.position(), self.ear.turns.start());
-        let untaken = self.ear.uncommitted.max(self.ear.recording.span().start);
-        let span = turn.filter(|_| self.caller_may_be_speaking()).unwrap_or(untaken)..end;
+        let span = turn.filter(|_| self.caller_may_be_speaking()).unwrap_or(self.ear.untaken().start)..end;
         let follows_detector = std::mem::take(&mut self.commits.by_detector) && turn.is_none();
         if span.is_empty() && !follows_detector && !is_native {
             return Err(Error::new(Code::InputEmpty, "there is no audio in the input buffer to commit"));

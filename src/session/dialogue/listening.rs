@@ -75,6 +75,11 @@ impl Ear {
         self.recording.span().end
     }
 
+    /// The audio that a commit would take.
+    pub fn untaken(&self) -> Range<u64> {
+        self.uncommitted.max(self.recording.span().start)..self.position()
+    }
+
     pub fn close(&mut self, closing: Closing) {
         self.turns.close(closing, self.position());
     }
@@ -126,8 +131,8 @@ impl Dialogue {
 
     pub(super) fn take_unit(&mut self, Unit { span, mut samples, frames, hints, is_final }: Unit) {
         let rules = self.rules();
-        let start = self.ear.uncommitted.max(self.ear.recording.span().start);
-        if !rules.ends_turns && span.end - start > rules.longest_turn && !self.ear.recording.span().is_empty() {
+        let held = self.ear.untaken().count() as u64;
+        if !rules.ends_turns && held >= rules.longest_turn {
             if !std::mem::replace(&mut self.ear.is_overflowing, true) {
                 let limit = self.config.max_turn_s;
                 let message =

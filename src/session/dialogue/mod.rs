@@ -102,7 +102,7 @@ impl Dialogue {
                         break;
                     }
                     self.take_unit(unit);
-                    self.work_off_backlog();
+                    self.advance();
                     taken += 1;
                 }
                 self.receipts.push(Receipt::Taken(taken));
@@ -149,10 +149,14 @@ impl Dialogue {
     }
 
     /// Does all that the latest news has made possible.
-    fn settle(&mut self) {
+    fn advance(&mut self) {
         self.work_off_backlog();
         self.advance_replies();
         self.answer_commit();
+    }
+
+    fn settle(&mut self) {
+        self.advance();
         if self.owes_receipt && self.is_ready() {
             self.owes_receipt = false;
             self.receipts.push(Receipt::Ready);

@@ -24,6 +24,8 @@ pub struct Reply {
     /// What it answers, if that is not the conversation.
     pub input: Option<Conversation>,
     pub follows_commit: bool,
+    /// The server opened it by itself, and no client has asked for it since.
+    is_unasked: bool,
     instructions: Option<String>,
     /// It waits for the transcripts of the jobs up to this one.
     last_input: JobId,
@@ -60,6 +62,11 @@ impl Dialogue {
                     "there is nothing new to answer; commit some input first",
                 )),
             };
+        }
+        // A client that asks for the reply which its turn has just started gets that one.
+        let is_the_same = options == ResponseOptions::default() && !self.commits.is_unanswered;
+        if is_the_same && self.replies.iter_mut().any(|reply| std::mem::take(&mut reply.is_unasked)) {
+            return Ok(());
         }
         self.open_reply(options, self.now)
     }
@@ -126,8 +133,19 @@ impl Dialogue {
         self.emit(Event::ResponseOpened(response.clone().into()));
         let (job, reports, text) = Default::default();
         let (instructions, last_input) = (settings.instructions, self.jobs.latest());
-        let reply =
-            Reply { response, job, reports, input, follows_commit: true, instructions, last_input, asked, text, sound };
+        let reply = Reply {
+            response,
+            job,
+            reports,
+            input,
+            follows_commit: true,
+            is_unasked: false,
+            instructions,
+            last_input,
+            asked,
+            text,
+            sound,
+        };
         if let Some(sound) = &reply.sound {
             self.spoken.push_back(Spoken::new(
                 reply.response.ids(),
@@ -167,7 +185,11 @@ impl Dialogue {
         let may_answer = is_free && !self.caller_may_be_speaking() && !self.must_listen();
         if let Some(since) = self.commits.owed.take_if(|_| may_answer) {
             match self.open_reply(ResponseOptions::default(), since) {
-                Ok(()) => self.start_reply(self.replies.len() - 1),
+                Ok(()) => {
+                    let newest = self.replies.len() - 1;
+                    self.replies[newest].is_unasked = true;
+                    self.start_reply(newest);
+                }
                 // A server that only transcribes owes nothing.
                 Err(error) if error.code == Code::Unsupported => {}
                 Err(error) => self.emit(Event::Error(error)),

@@ -187,7 +187,8 @@ fn no_schedule_gives_stale_output_loses_a_sample_or_depends_on_packet_sizes() {
     for seed in 0..SCHEDULES {
         let both = std::panic::catch_unwind(|| [1, 2].map(|cuts| play(seed, &mut Rng::with_seed(seed * 2 + cuts))));
         let [first, second] = both.unwrap_or_else(|_| panic!("schedule {seed} failed"));
-        assert!(first == second, "schedule {seed} depends on its packets");
+        let difference = first.iter().zip(&second).find(|(first, second)| first != second);
+        assert!(first == second, "schedule {seed} depends on its packets: {difference:?}");
         cut += usize::from(first.iter().any(|(event, _)| matches!(event, Event::ReplyCut { .. })));
         failed += usize::from(first.iter().any(|(event, _)| matches!(event, Event::TranscriptionFailed { .. })));
     }

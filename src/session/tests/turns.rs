@@ -167,7 +167,7 @@ fn cancel_then_create_succeeds_and_a_cancel_does_not_pass_a_create() {
     world.append(&[&SPEECH[..], &silence(300)].concat());
     [respond(), cancel(), respond()].into_iter().for_each(|command| world.send(command));
     world.finish_jobs();
-    assert!(world.story().ends_with("opened cancelled cut[] opened completed"));
+    assert_eq!(world.story(), "started committed opened cancelled cut[] opened completed");
 }
 
 #[test]
