@@ -1,8 +1,10 @@
 """Servers for the suites: the real binary, with real models."""
 
 import contextlib
+import json
 import re
 import subprocess
+import tomllib
 
 import pytest
 from caller import BINARY, ROOT, Caller
@@ -36,11 +38,15 @@ def server():
 
 @pytest.fixture
 def start_server(tmp_path):
-    """Starts a server of its own, with the tiny profile and then these tables."""
+    """Starts a server of its own, with these tables laid over the tiny profile."""
 
-    def start(tables, tiny=True):
+    def start(tables):
+        settings = {}
+        for text in ((ROOT / "configs/tiny.toml").read_text(), tables):
+            for table, values in tomllib.loads(text).items():
+                settings |= {f"{table}.{key}": value for key, value in values.items()}
         config = tmp_path / "config.toml"
-        config.write_text(((ROOT / "configs/tiny.toml").read_text() if tiny else "") + tables)
+        config.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items()))
         return stack.enter_context(serving(config))
 
     with contextlib.ExitStack() as stack:

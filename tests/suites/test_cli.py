@@ -87,9 +87,8 @@ def test_health_is_503_until_the_models_are_warm():
 
 
 def test_several_devices_and_workers_give_the_same_answers(server, start_server, tmp_path):
-    pools = "".join(f"[{stage}]\nworkers = 2\n" for stage in ["hearing", "code2wav"])
-    thinker = '[thinker]\nworkers = 2\nmailbox = 1\nmodel = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"\n'
-    pooled = start_server(f"[compute]\nthreads = 2\ndevices = 2\n[talker]\nworkers = 2\n{pools}{thinker}", tiny=False)
+    pools = "".join(f"[{stage}]\nworkers = 2\n" for stage in ["hearing", "talker", "code2wav"])
+    pooled = start_server(f"[compute]\nthreads = 2\ndevices = 2\n[thinker]\nworkers = 2\nmailbox = 1\n{pools}")
     questions = [SPEECH / f"{name}.flac" for name in ["france", "italy", "japan", "spain"]]
 
     def replies(url):

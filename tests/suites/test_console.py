@@ -8,7 +8,8 @@ from caller import RATE, ROOT, STORY, silence, speech
 from playwright.sync_api import expect, sync_playwright
 
 
-def test_a_conversation_with_a_barge_in(server, tmp_path):
+def test_a_conversation_with_a_barge_in(start_server, tmp_path):
+    server = start_server("[session]\nmax_reply_tokens = 60")
     microphone = tmp_path / "microphone.wav"
     soundfile.write(microphone, np.concatenate([silence(6), speech("france"), silence(60)]), RATE, subtype="PCM_16")
     flags = ["--use-fake-ui-for-media-stream", "--use-fake-device-for-media-stream", "--disable-background-networking"]

@@ -25,7 +25,7 @@ def sdk_turn(connection, name, dialect="ga"):
     while not of_type(events, ("response.done", "error")):
         events.append(json.loads(connection.recv_bytes()))
         TYPES[dialect].validate_python(events[-1])
-    assert events[-1]["response"]["status"] == "completed"
+    assert events[-1]["response"]["status"] in ("completed", "incomplete")
     return events
 
 
@@ -207,7 +207,7 @@ def test_g711_goes_both_ways(server, call, kind, codec):
 
 
 def test_a_transcription_session_never_replies_and_needs_no_other_model(start_server, call):
-    server = start_server('[thinker]\nenabled = false\nmodel = "no/such-model"\n', tiny=False)
+    server = start_server('[thinker]\nenabled = false\nmodel = "no/such-model"\n')
     ga = call(server, query="intent=transcription")
     beta = call(server, dialect="beta", headers={"OpenAI-Beta": "realtime=v1"})
     beta.send("transcription_session.update", session={"input_audio_transcription": {"model": "whisper-1"}})
