@@ -39,7 +39,9 @@ def serving(command: Callable[[int], list[object]]) -> Iterator[tuple[int, int]]
     """Starts a server on a free port, and gives the port and the process id once it has stopped loading."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-    with subprocess.Popen(list(map(str, command(port))), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        list(map(str, command(port))), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as process:
         try:
             while True:
                 if process.poll() is not None:
@@ -64,14 +66,18 @@ def antiphon(port: int) -> list[object]:
 def report(figure: str, peer: str, pairs: list[tuple[float, float]]) -> None:
     ratios = sorted(ours / theirs for ours, theirs in pairs)
     ours, theirs = map(median, zip(*pairs, strict=True))
-    print(f"{figure}: Antiphon {ours:.1f}, {peer} {theirs:.1f}; ratio {median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})")
+    print(
+        f"{figure}: Antiphon {ours:.1f}, {peer} {theirs:.1f}; ratio {median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    )
 
 
 def thinker() -> None:
     prefill, decode = [], []
     for _ in range(ROUNDS):
         ours = output(ANTIPHON, "bench", "thinker", "--prompt", 128, "--reply", 64, "--rounds", 3, "--json")
-        runs = output(LLAMA / "llama-bench", "-m", PEERS / "thinker.gguf", *f"-t {THREADS} -p 128 -n 64 -r 3 -o json".split())
+        runs = output(
+            LLAMA / "llama-bench", "-m", PEERS / "thinker.gguf", *f"-t {THREADS} -p 128 -n 64 -r 3 -o json".split()
+        )
         prefill.append((ours["prefill_tokens_per_s"], median(runs[0]["samples_ts"])))
         decode.append((ours["decode_tokens_per_s"], median(runs[1]["samples_ts"])))
     report("prefill, tokens/s", "llama.cpp", prefill)
@@ -81,17 +87,26 @@ def thinker() -> None:
 def latency() -> None:
     def first_sound(port: int, turns: int) -> float:
         url = f"ws://127.0.0.1:{port}/v1/realtime"
-        return output(ANTIPHON, "bench", "latency", "--url", url, "--turns", turns, "--json")["first_sound_ms"]["median"]
+        return output(ANTIPHON, "bench", "latency", "--url", url, "--turns", turns, "--json")["first_sound_ms"][
+            "median"
+        ]
 
     # With its cache of whole prompts off, since the rounds repeat their questions. It still reuses the instructions.
     flags = ["-m", PEERS / "thinker.gguf", "-t", THREADS, "-c", 4096, "-np", 1, "--cache-ram", 0]
     with (
         serving(lambda port: [LLAMA / "llama-server", *flags, "--port", port]) as (llama, _),
-        serving(lambda port: [sys.executable, ROOT / "benches/baseline.py", port, f"http://127.0.0.1:{llama}"]) as (theirs, _),
+        serving(lambda port: [sys.executable, ROOT / "benches/baseline.py", port, f"http://127.0.0.1:{llama}"]) as (
+            theirs,
+            _,
+        ),
         serving(antiphon) as (ours, pid),
     ):
         first_sound(ours, 1), first_sound(theirs, 1)
-        report("commit to first sound, ms", "baseline", [(first_sound(ours, 10), first_sound(theirs, 10)) for _ in range(ROUNDS)])
+        report(
+            "commit to first sound, ms",
+            "baseline",
+            [(first_sound(ours, 10), first_sound(theirs, 10)) for _ in range(ROUNDS)],
+        )
         status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
         now, peak = (int(status[key].split()[0]) * 1024 / 1e6 for key in ("VmRSS", "VmHWM"))
         print(f"Antiphon's resident memory: {now:.0f} MB, and {peak:.0f} MB at most")

@@ -170,7 +170,8 @@ impl Trial {
             ensure!(!is_overlap || is_cut || call.is_playing(), "the server's reply was too short to talk over");
         }
         let early_takeover = call.replies.iter().any(|reply| reply.is_takeover());
-        let ended_turn_in_pause = call.turn_ends.iter().any(|&at| at < self.resumes + samples(0.3)) && self.resumes > 0;
+        let ended_turn_in_pause =
+            call.turn_ends.iter().any(|&at| at < onset + self.resumes + samples(0.3)) && self.resumes > 0;
 
         // An answer is waited for only if the server has given some sign that one is coming.
         loop {

@@ -64,7 +64,9 @@ fn write_wav(path: &Path, samples: &[f32], rate: u32) -> anyhow::Result<()> {
 /// Logs go to stderr, so that stdout holds only a command's result. `RUST_LOG` overrides the filter.
 fn start_logging() {
     tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("warn,antiphon=info")))
+        .with_env_filter(
+            EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("warn,antiphon=info,symphonia=off")),
+        )
         .with_writer(std::io::stderr)
         .with_ansi(std::io::stderr().is_terminal())
         .with_target(false)

@@ -116,7 +116,9 @@ class Caller:
     def append(self, audio, size=4800, **fields):
         data = audio if isinstance(audio, bytes) else pcm(audio)
         for start in range(0, len(data), size):
-            self.send("input_audio_buffer.append", audio=base64.b64encode(data[start : start + size]).decode(), **fields)
+            self.send(
+                "input_audio_buffer.append", audio=base64.b64encode(data[start : start + size]).decode(), **fields
+            )
 
     def write(self, text, **fields):
         item = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]}

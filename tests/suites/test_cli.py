@@ -14,7 +14,9 @@ from caller import BINARY, RATE, ROOT, SPEECH, pcm, silence, speech, transcribe
 
 
 def run(*arguments, **environment):
-    return subprocess.run([BINARY, *arguments], capture_output=True, text=True, timeout=300, env=os.environ | environment)
+    return subprocess.run(
+        [BINARY, *arguments], capture_output=True, text=True, timeout=300, env=os.environ | environment
+    )
 
 
 def succeed(*arguments):
@@ -35,8 +37,12 @@ def free_port():
 
 @pytest.mark.parametrize(("name", "rate"), [("q.WAV", 44_100), ("q.flac", 8000), ("q.mp3", 22_050), ("q.ogg", 48_000)])
 def test_talk_takes_any_common_recording(server, tmp_path, name, rate):
-    subprocess.run(["ffmpeg", "-v", "error", "-i", SPEECH / "france.flac", "-ac", "2", "-ar", str(rate), tmp_path / name])
-    you, reply, latency = succeed("talk", tmp_path / name, "-o", tmp_path / "reply.wav", "--url", server.url).splitlines()
+    subprocess.run(
+        ["ffmpeg", "-v", "error", "-i", SPEECH / "france.flac", "-ac", "2", "-ar", str(rate), tmp_path / name]
+    )
+    you, reply, latency = succeed(
+        "talk", tmp_path / name, "-o", tmp_path / "reply.wav", "--url", server.url
+    ).splitlines()
     assert "France" in you and "Paris" in reply and "ms" in latency
     assert "Paris" in transcribe(server, pcm(soundfile.read(tmp_path / "reply.wav")[0]))
 
@@ -92,7 +98,9 @@ def test_several_devices_and_workers_give_the_same_answers(server, start_server,
     questions = [SPEECH / f"{name}.flac" for name in ["france", "italy", "japan", "spain"]]
 
     def replies(url):
-        report = json.loads(succeed("bench", "latency", *questions, "--callers", "4", "--turns", "1", "--json", "--url", url))
+        report = json.loads(
+            succeed("bench", "latency", *questions, "--callers", "4", "--turns", "1", "--json", "--url", url)
+        )
         assert report["first_sound_ms"]["median"] >= report["first_audio_ms"]["median"] > 0
         return [turn["reply"] for turn in report["turns"]]
 

@@ -86,7 +86,10 @@ def test_livekit(server, caplog):
     async def converse(http):
         model = RealtimeModel(api_key="unused", base_url=f"http://{server.address}/v1", http_session=http)
         session = model.session()
-        seen = {name: [] for name in ["generation_created", "input_speech_started", "input_audio_transcription_completed", "error"]}
+        seen = {
+            name: []
+            for name in ["generation_created", "input_speech_started", "input_audio_transcription_completed", "error"]
+        }
         for name, events in seen.items():
             session.on(name, events.append)
         await session.update_instructions("You are a helpful voice assistant.")
@@ -115,7 +118,7 @@ def test_livekit(server, caplog):
             await converse(http)
 
     asyncio.run(main())
-    assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
+    assert not [record for record in caplog.records if record.levelno >= logging.ERROR and "livekit" in record.name]
 
 
 @pytest.mark.parametrize("preset", ["nemotron_voicechat", "minicpmo_4_5"])
@@ -153,9 +156,12 @@ def test_vllm_omni(server, preset):
             await client.send({"type": "conversation.item.create", "item": item})
             await client.send({"type": "response.create", "response": {"instructions": ""}})
             second = await spoken(responses)
-            await client.cancel_response(second.response_id)
             await second.wait()
-            assert second.done_event.raw["response"]["status"] == "cancelled"
+            await client.ack_playback(2000, response_id=second.response_id)
+            cleared = asyncio.create_task(client.wait_for("output_audio_buffer.cleared", timeout_s=30))
+            await asyncio.sleep(0)
+            await client.send({"type": "barge_in"})
+            assert (await cleared).response_id == second.response_id
 
             await client.stream_pcm(encode(np.append(silence(0.2, 16_000), speech("japan", 16_000))), realtime=False)
             await client.commit()

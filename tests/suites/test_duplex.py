@@ -44,7 +44,10 @@ def test_the_handshake_and_capabilities_tell_the_truth(server, call, duplex):
     assert not capabilities["supports_model_native_turn_policy"] and not capabilities["supports_voice_cloning"]
 
     alias = type("Alias", (), {"url": f"ws://{server.address}/v1/duplex"})
-    assert kinds(call(alias, dialect="duplex", query="model=m").until("updated")) == ["session.created", "session.updated"]
+    assert kinds(call(alias, dialect="duplex", query="model=m").until("updated")) == [
+        "session.created",
+        "session.updated",
+    ]
     assert call(dialect="duplex", session={"extra_body": NATIVE}).events[-1]["session"]["capabilities"]
 
     refused = duplex()
@@ -74,7 +77,9 @@ def test_a_manual_turn_has_the_dialects_order(duplex):
     )
     last = of_type(events, "audio.delta")[-1]
     assert "Paris" in text_of(events) and last["item_id"] == f"item_{last['response_id']}"
-    assert last["metadata"]["audio_duration_ms"] == pytest.approx(len(audio_of(events)) * 500 / last["sample_rate_hz"], abs=1)
+    assert last["metadata"]["audio_duration_ms"] == pytest.approx(
+        len(audio_of(events)) * 500 / last["sample_rate_hz"], abs=1
+    )
     assert [event["server_event_seq"] for event in caller.events[1:]] == list(range(1, len(caller.events)))
 
 

@@ -16,7 +16,9 @@ CAPITALS = {"france": "Paris", "italy": "Rome", "japan": "Tokyo", "spain": "Madr
 
 
 def sdk(server):
-    return OpenAI(api_key="unused", base_url=f"http://{server.address}/v1", websocket_base_url=f"ws://{server.address}/v1")
+    return OpenAI(
+        api_key="unused", base_url=f"http://{server.address}/v1", websocket_base_url=f"ws://{server.address}/v1"
+    )
 
 
 def sdk_turn(connection, name, dialect="ga"):
@@ -173,10 +175,14 @@ def test_an_out_of_band_response_runs_beside_the_conversation_and_stays_out_of_i
     caller.write(STORY)
     caller.send("response.create", response={"metadata": {"topic": "farm"}})
     question = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "The capital of Italy?"}]}
-    caller.send("response.create", response={"conversation": "none", "input": [question], "metadata": {"topic": "aside"}})
+    caller.send(
+        "response.create", response={"conversation": "none", "input": [question], "metadata": {"topic": "aside"}}
+    )
     first, second = caller.until("response.done"), caller.until("response.done")
     assert [events[-1]["response"]["metadata"]["topic"] for events in (first, second)] == ["farm", "aside"]
-    assert all(len({delta["response_id"] for delta in of_type(events, "audio.delta")}) == 1 for events in (first, second))
+    assert all(
+        len({delta["response_id"] for delta in of_type(events, "audio.delta")}) == 1 for events in (first, second)
+    )
     assert "Rome" in text_of(second) and second[-1]["response"]["conversation_id"] is None
     caller.write("Next")
     assert caller.next("item.added")["previous_item_id"] == first[-1]["response"]["output"][0]["id"]
@@ -203,7 +209,9 @@ def test_g711_goes_both_ways(server, call, kind, codec):
     audio = caller.update(audio={"input": {"format": {"type": kind}}, "output": {"format": {"type": kind}}})["audio"]
     assert audio["input"]["format"] == audio["output"]["format"] == {"type": kind}
     caller.append(ffmpeg(pcm(turn("france")), ("s16le", RATE), (codec, 8000)), size=160)
-    assert "Paris" in transcribe(server, ffmpeg(audio_of(caller.until("response.done")), (codec, 8000), ("s16le", RATE)))
+    assert "Paris" in transcribe(
+        server, ffmpeg(audio_of(caller.until("response.done")), (codec, 8000), ("s16le", RATE))
+    )
 
 
 def test_a_transcription_session_never_replies_and_needs_no_other_model(start_server, call):

@@ -191,6 +191,8 @@ def test_speech_longer_than_whispers_window_is_heard_whole(server):
 
 def test_written_forms_are_spoken_as_words(server, tmp_path):
     text = "The **total** is $3.50 🎉, and it is `98.6` degrees.\n\n| left | right |\n|---|---|\n"
-    subprocess.run([BINARY, "say", text, "-o", tmp_path / "said.wav", "--config", ROOT / "configs/tiny.toml"], check=True)
+    subprocess.run(
+        [BINARY, "say", text, "-o", tmp_path / "said.wav", "--config", ROOT / "configs/tiny.toml"], check=True
+    )
     heard = transcribe(server, pcm(soxr.resample(*soundfile.read(tmp_path / "said.wav"), RATE)))
     assert words(heard) == words("The total is $3.50, and it is 98.6 degrees.")

@@ -9,6 +9,9 @@ const find = (id) => /** @type {HTMLInputElement} */ (document.getElementById(id
 /** @type {{ socket: WebSocket, sound: Sound, isSpeaking: boolean, isAnswering: boolean } | undefined} */
 let call;
 
+/** @param {string} markdown */
+const withoutEmphasis = (markdown) => markdown.replaceAll("**", "");
+
 /** @param {object} event */
 function send(event) {
   if (call?.socket.readyState === WebSocket.OPEN) call.socket.send(JSON.stringify(event));
@@ -51,7 +54,7 @@ function receive(event) {
       return turns.write(event.item.id, "assistant", "");
     case "response.output_audio_transcript.delta":
     case "response.output_text.delta":
-      return turns.write(event.item_id, "assistant", event.delta);
+      return turns.write(event.item_id, "assistant", withoutEmphasis(event.delta));
     case "response.output_audio.delta":
       return call.sound.play(event.item_id, event.delta);
     case "response.done":
@@ -59,7 +62,7 @@ function receive(event) {
       if (event.response.status === "failed") fail(event.response.status_details.error.message);
       return turns.showLatency(event.response.output[0].id, event.antiphon_latency_ms);
     case "antiphon.response.cut":
-      return turns.cut(event.item_id, event.heard);
+      return turns.cut(event.item_id, withoutEmphasis(event.heard));
     case "error":
       return fail(event.error.message);
   }
