@@ -1,4 +1,4 @@
-"""The baseline: faster-whisper, llama-server and Piper, joined into just enough of a Realtime server to answer a commit.
+"""The baseline: faster-whisper, llama-server and Piper, as just enough of a Realtime server to answer a commit.
 
 It streams the reply, and speaks each clause as soon as it is written. Usage: baseline.py PORT LLAMA_SERVER_URL
 """

@@ -66,9 +66,8 @@ def antiphon(port: int) -> list[object]:
 def report(figure: str, peer: str, pairs: list[tuple[float, float]]) -> None:
     ratios = sorted(ours / theirs for ours, theirs in pairs)
     ours, theirs = map(median, zip(*pairs, strict=True))
-    print(
-        f"{figure}: Antiphon {ours:.1f}, {peer} {theirs:.1f}; ratio {median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-    )
+    ratio = f"{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    print(f"{figure}: Antiphon {ours:.1f}, {peer} {theirs:.1f}; ratio {ratio}")
 
 
 def thinker() -> None:

@@ -56,7 +56,7 @@ def align(word: str, phones: Phones, costs: Costs) -> list[str] | None:
     if len(bare) not in best:
         return None
     cuts = best[len(bare)][1]
-    return [" ".join(phones[start:end]) for start, end in zip(cuts, cuts[1:])]
+    return [" ".join(phones[start:end]) for start, end in zip(cuts, cuts[1:], strict=False)]
 
 
 def learn_costs(words: dict[str, Phones]) -> Costs:
@@ -65,7 +65,9 @@ def learn_costs(words: dict[str, Phones]) -> Costs:
     costs: Costs = {}
     sample = list(words.items())[::12]
     for _ in range(4):
-        counts = Counter((a, re.sub(r"\d", "", b)) for word, sounds in aligned for a, b in zip(word, sounds))
+        counts = Counter(
+            (a, re.sub(r"\d", "", b)) for word, sounds in aligned for a, b in zip(word, sounds, strict=False)
+        )
         letters = Counter(letter for word, _ in aligned for letter in word)
         first_round = not costs
         costs = {pair: math.log(letters[pair[0]] / count) for pair, count in counts.items()}
@@ -96,7 +98,7 @@ def main() -> None:
 
     data = bytearray(",".join(table).encode() + b"\n\n\0")
     for word in kept:
-        for letter, sound in zip(word, entries[word]):
+        for letter, sound in zip(word, entries[word], strict=False):
             data += bytes((ord(letter), number[sound]))
         data += b"\n\0"
     OUTPUT.write_bytes(gzip.compress(data, mtime=0))

@@ -66,8 +66,9 @@ pub fn invert_spline(knots: &HostTensor, bound: f32, x: &mut HostTensor, col: us
         while bin + 1 < bins && *y >= bottom + heights[bin] {
             (bin, left, bottom) = (bin + 1, left + widths[bin], bottom + heights[bin]);
         }
-        let slope_at =
-            |knot: usize| if knot % bins == 0 { 1.0 } else { FLOOR + knots[2 * bins + knot - 1].exp().ln_1p() };
+        let slope_at = |knot: usize| {
+            if knot.is_multiple_of(bins) { 1.0 } else { FLOOR + knots[2 * bins + knot - 1].exp().ln_1p() }
+        };
         let (mean_slope, rise) = (heights[bin] / widths[bin], *y - bottom);
         let bend = rise * (slope_at(bin) + slope_at(bin + 1) - 2.0 * mean_slope);
         let a = heights[bin] * (mean_slope - slope_at(bin)) + bend;

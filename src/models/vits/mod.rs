@@ -158,7 +158,7 @@ impl<B: Backend> Vits<B> {
         // Piper rounds each length up. Speed scales those lengths' running sum, or short sounds would not shorten.
         let mut elapsed = 0.0;
         for (row, length) in self.durations.predict(b, &hidden, &noise, s).into_iter().enumerate() {
-            elapsed += (length * length_scale).ceil().min(MAX_SYMBOL_FRAMES).max(1.0) / manner.speed;
+            elapsed += (length * length_scale).ceil().clamp(1.0, MAX_SYMBOL_FRAMES) / manner.speed;
             sources.resize((elapsed.round() as usize).max(1), row as u32);
             frame_ends.push(sources.len());
         }

@@ -81,8 +81,8 @@ impl Simd for Avx512 {
                         ];
                     }
                 }
-                for half in 0..2 {
-                    let steps = self.load_f16(&block.steps[half]);
+                for (half, steps) in block.steps.iter().enumerate() {
+                    let steps = self.load_f16(steps);
                     for r in 0..R {
                         let scale = self.mul(steps, self.splat(rows[r][at].step));
                         let total = self.fma(_mm512_cvtepi32_ps(sums[r][half]), scale, self.load(&tile.0[r][half]));
