@@ -27,6 +27,7 @@ from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 from websockets.sync.client import connect
 
 ANTIPHON = ROOT / "target/release/antiphon"
+CONFIG = PEERS / "antiphon.toml"
 ROUNDS = 5
 
 
@@ -60,7 +61,7 @@ def serving(command: Callable[[int], list[object]]) -> Iterator[tuple[int, int]]
 
 
 def antiphon(port: int) -> list[object]:
-    return [ANTIPHON, "serve", "--port", port]
+    return [ANTIPHON, "serve", "--config", CONFIG, "--port", port]
 
 
 def report(figure: str, peer: str, pairs: list[tuple[float, float]]) -> None:
@@ -73,7 +74,9 @@ def report(figure: str, peer: str, pairs: list[tuple[float, float]]) -> None:
 def thinker() -> None:
     prefill, decode = [], []
     for _ in range(ROUNDS):
-        ours = output(ANTIPHON, "bench", "thinker", "--prompt", 128, "--reply", 64, "--rounds", 3, "--json")
+        ours = output(
+            ANTIPHON, "bench", "thinker", "--config", CONFIG, "--prompt", 128, "--reply", 64, "--rounds", 3, "--json"
+        )
         runs = output(
             LLAMA / "llama-bench", "-m", PEERS / "thinker.gguf", *f"-t {THREADS} -p 128 -n 64 -r 3 -o json".split()
         )
@@ -86,9 +89,10 @@ def thinker() -> None:
 def latency() -> None:
     def first_sound(port: int, turns: int) -> float:
         url = f"ws://127.0.0.1:{port}/v1/realtime"
-        return output(ANTIPHON, "bench", "latency", "--url", url, "--turns", turns, "--json")["first_sound_ms"][
-            "median"
-        ]
+        sounds = output(ANTIPHON, "bench", "latency", "--url", url, "--turns", turns, "--json")["first_sound_ms"]
+        if sounds["count"] != turns:
+            sys.exit(f"some replies from {url} had no sound")
+        return sounds["median"]
 
     # With its cache of whole prompts off, since the rounds repeat their questions. It still reuses the instructions.
     flags = ["-m", PEERS / "thinker.gguf", "-t", THREADS, "-c", 4096, "-np", 1, "--cache-ram", 0]
@@ -129,7 +133,10 @@ def hearing(folder: str) -> None:
             audio = base64.b64encode((samples * 32767).astype("<i2").tobytes()).decode()
             caller.send(json.dumps({"type": "input_audio_buffer.append", "audio": audio}))
             caller.send(json.dumps({"type": "input_audio_buffer.commit"}))
-            return next(event["transcript"] for event in map(json.loads, caller) if "transcript" in event)
+            result = next(event for event in map(json.loads, caller) if "transcript" in event or "error" in event)
+        if "error" in result:
+            sys.exit(f"{file}: {result['error']['message']}")
+        return result["transcript"]
 
     truths = {}
     for index in sorted(Path(folder).rglob("*.trans.txt")):
@@ -157,6 +164,7 @@ def speech() -> None:
 
 
 if __name__ == "__main__":
+    CONFIG.write_text(f"compute.threads = {THREADS}\n")
     match sys.argv[1:]:
         case ["thinker"]:
             thinker()

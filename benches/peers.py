@@ -12,7 +12,8 @@ from piper import PiperVoice
 ROOT = Path(__file__).resolve().parents[1]
 PEERS = ROOT / "target/peers"
 LLAMA = PEERS / "llama/build/bin"
-THREADS = os.cpu_count() or 1
+# Both sides are given this many.
+THREADS = int(os.environ.get("THREADS") or len(os.sched_getaffinity(0)))
 
 
 class Recogniser:

@@ -69,6 +69,8 @@ struct Outcome {
     takeover: bool,
     /// It ended the caller's turn in the pause, whether or not its reply could be heard in time.
     ended_turn_in_pause: bool,
+    /// The reply was stopped before the sound began, so by nothing or by its own echo.
+    stopped_early: bool,
     /// From the sound's start to the reply's silence.
     stop_ms: Option<f64>,
     /// From the sound's end to the start of the answer to it.
@@ -111,7 +113,9 @@ pub async fn run(plan: &Plan, narrate: Narrate<'_>) -> Result<Report> {
             takeover_rate: rate(|outcome| outcome.takeover),
             ended_turn_in_pause_rate: rate(|outcome| outcome.ended_turn_in_pause),
             stop_rate: rate(|outcome| outcome.stop_ms.is_some()),
-            left_alone_rate: rate(|outcome| outcome.stop_ms.is_none() && outcome.response_ms.is_none()),
+            left_alone_rate: rate(|outcome| {
+                !outcome.stopped_early && outcome.stop_ms.is_none() && outcome.response_ms.is_none()
+            }),
             stop_ms: Spread::of(own().filter_map(|outcome| outcome.stop_ms)),
             response_ms: Spread::of(own().filter(|outcome| outcome.takeover).filter_map(|outcome| outcome.response_ms)),
         }
@@ -185,6 +189,7 @@ impl Trial {
         }
         let ms = |from: usize, to: usize| to.saturating_sub(from) as f64 * 1000.0 / f64::from(RATE);
         let answer = call.replies[first_answer..].iter().rfind(|reply| reply.started.is_some());
+        let stopped = call.replies[..first_answer].first().and_then(|reply| reply.stopped);
         Ok(Outcome {
             scene: self.scene,
             label: self.label,
@@ -194,7 +199,8 @@ impl Trial {
                 answer.is_some_and(|answer| answer.is_takeover())
             },
             ended_turn_in_pause,
-            stop_ms: call.replies[..first_answer].first().and_then(|reply| reply.stopped).map(|at| ms(onset, at)),
+            stopped_early: stopped.is_some_and(|at| at <= onset),
+            stop_ms: stopped.filter(|&at| at > onset).map(|at| ms(onset, at)),
             response_ms: answer.and_then(|answer| answer.started).map(|at| ms(end, at)),
         })
     }
@@ -221,7 +227,7 @@ impl fmt::Display for Report {
                 Scene::Turn => takeovers,
                 Scene::Pause => {
                     let ended = percent(summary.ended_turn_in_pause_rate);
-                    format!("takeovers {}; turn ended in the pause {ended}", percent(summary.takeover_rate))
+                    format!("turn ended in the pause {ended}; audible takeovers {}", percent(summary.takeover_rate))
                 }
                 Scene::Interruption | Scene::LoneWord | Scene::OverEcho => {
                     format!("stopped {}{}; {takeovers}", percent(summary.stop_rate), timing(summary.stop_ms))

@@ -67,9 +67,10 @@ impl Config {
 
     /// What the types alone do not rule out. The upper limits only keep a slip from exhausting the machine.
     fn check(&self) -> Result<(), String> {
-        let Self { compute, hearing, thinker, talker, code2wav, session, .. } = self;
+        let Self { server, compute, hearing, thinker, talker, code2wav, session } = self;
         let context = thinker.context_tokens.get();
         for (key, value, range) in [
+            ("server.max_sessions", server.max_sessions, 1..=1 << 20),
             ("compute.threads", compute.threads, 0..=1024),
             ("hearing.min_window_s", hearing.min_window_s.get(), 1..=30),
             ("hearing.workers", hearing.workers.get(), 1..=64),

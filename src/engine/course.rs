@@ -9,6 +9,8 @@ use crate::speech::{self, Clauses};
 
 /// A transcript may decide whether to stop talking, so it is due before any first sound.
 const VERDICT_DUE: Duration = Duration::from_millis(150);
+/// A job may have this much device time for one result. That is enough for an ordinary one, so those finish in order.
+const FAIR_SHARE: Duration = Duration::from_millis(600);
 const FIRST_SOUND_DUE: Duration = Duration::from_millis(500);
 /// The next audio is due this long before the caller's playback would run dry.
 const PLAYBACK_MARGIN: Duration = Duration::from_millis(300);
@@ -28,7 +30,7 @@ pub struct Course {
     submitted: Instant,
     /// How long its first result may take.
     allowance: Duration,
-    /// The device time that it has had.
+    /// The device time that it has had since its start or its latest audio.
     pub spent: Duration,
     tokens: u32,
     timings: Timings,
@@ -55,7 +57,7 @@ impl Course {
         let mut speech = None;
         let (allowance, work) = match job {
             Job::Hear(utterance) => (VERDICT_DUE, Work::Hear(utterance)),
-            Job::WeighTurnEnd(messages) => (VERDICT_DUE, Work::WeighTurnEnd(messages)),
+            Job::WeighTurnEnd(reply) => (VERDICT_DUE, Work::WeighTurnEnd(reply)),
             Job::Reply(reply) => {
                 if let Some(delivery) = reply.delivery {
                     let voice = voices.get(delivery.voice).ok_or("this server has no such voice")?;
@@ -73,10 +75,10 @@ impl Course {
     }
 
     pub fn deadline(&self, kind: Kind) -> Instant {
-        // A job that needs far more than its allowance falls behind the clock, so it cannot starve the others.
-        let first = self.submitted + self.allowance + 2 * self.spent.saturating_sub(self.allowance);
-        let Some(speech) = &self.speech else { return first + READING_PER_TOKEN * self.tokens };
-        let mut due = speech.runs_dry.map_or(first, |dry| dry.checked_sub(PLAYBACK_MARGIN).unwrap_or(dry));
+        // Past its share a job's deadline recedes faster than the clock, so that it cannot starve the others.
+        let (first, delay) = (self.submitted + self.allowance, 4 * self.spent.saturating_sub(FAIR_SHARE));
+        let Some(speech) = &self.speech else { return first + delay.max(READING_PER_TOKEN * self.tokens) };
+        let mut due = speech.runs_dry.map_or(first, |dry| dry.checked_sub(PLAYBACK_MARGIN).unwrap_or(dry)) + delay;
         if kind < Kind::Code2wav {
             let waiting = speech.talked.as_ref().map_or(0, |(clause, _)| clause.samples);
             due += speech.length(speech.sounding.unwrap_or(0) + waiting);
@@ -91,6 +93,9 @@ impl Course {
     pub fn advance(&mut self, product: Product, now: Instant) -> Next {
         let (mut next, age) = (Next::default(), now - self.submitted);
         let last = |report| Next { reports: vec![report], work: Vec::new(), is_over: true };
+        if let Product::Audio(_) = product {
+            self.spent = Duration::ZERO;
+        }
         if let Product::Token(_) = product {
             self.tokens += 1;
             self.timings.first_token.get_or_insert(age);

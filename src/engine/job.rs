@@ -16,8 +16,9 @@ pub enum Job {
     Hear(Utterance),
     /// Streams text or speech, and ends in [`Report::Finished`].
     Reply(Reply),
-    /// Asks whether the last message, the user's, is a finished turn. Ends in [`Report::TurnEnd`].
-    WeighTurnEnd(Vec<Message>),
+    /// Asks whether the last message, the user's, is a finished turn. Ends in [`Report::TurnEnd`]. It is given the
+    /// reply that would follow, and leaves in the cache what that one will need.
+    WeighTurnEnd(Reply),
 }
 
 #[derive(Clone, Debug, PartialEq)]

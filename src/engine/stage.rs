@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use super::job::{Clause, Delivery, Ending, JobId, Message, Reply, Transcript, Utterance};
+use super::job::{Clause, Delivery, Ending, JobId, Reply, Transcript, Utterance};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SeatId(pub u64);
@@ -40,7 +40,7 @@ pub type Codes = Box<dyn Any + Send>;
 pub enum Work {
     Hear(Utterance),
     Write(Reply),
-    WeighTurnEnd(Vec<Message>),
+    WeighTurnEnd(Reply),
     Talk { clause: crate::speech::Clause, delivery: Delivery },
     Sound { codes: Codes, voice: usize, opens_reply: bool },
 }

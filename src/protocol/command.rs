@@ -15,6 +15,8 @@ pub struct Request {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Command {
     Update(Box<SettingsPatch>),
+    /// The defaults of a dialect that has only now been recognised. Not acknowledged.
+    Adopt(Box<SettingsPatch>),
     Append(Append),
     Commit(Commit),
     /// Drops uncommitted audio.
@@ -94,12 +96,14 @@ pub enum OverlapAction {
     BargeIn,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Commit {
     /// Ignored in native mode, which always decides for itself.
     pub create_response: bool,
     /// Overrides the session's own judgement of whether the turn held speech.
     pub is_speech: Option<bool>,
+    /// A hint that came after the turn's last sample.
+    pub transcript: Option<String>,
 }
 
 /// Each `None` takes the session's setting.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{Codec, Conduct, HistoryPolicy, Mode, Settings, SettingsPatch};
+use super::{Conduct, HistoryPolicy, Settings, SettingsPatch};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
@@ -61,27 +61,28 @@ impl Dialect {
 
 impl Wire {
     pub fn default_settings(&self) -> Settings {
-        Settings { report_settled: self.extensions, ..Settings::default() }
-            .patched(self.with_defaults(SettingsPatch::default()))
+        Settings { report_settled: self.extensions, ..Settings::default() }.patched(self.own_defaults(true))
     }
 
-    /// Fills what a patch leaves unsaid with the defaults in which this dialect differs from OpenAI's.
-    pub fn with_defaults(&self, patch: SettingsPatch) -> SettingsPatch {
+    /// Where this dialect's defaults differ from OpenAI's. Only a session that opens in it can be resumable.
+    pub fn own_defaults(&self, resumable: bool) -> SettingsPatch {
         if self.dialect != Dialect::Duplex {
-            return patch;
+            return SettingsPatch::default();
         }
-        let conduct =
-            Conduct { resumable: true, leased: true, decisions: true, response_needs_input: true, any_voice: true };
         SettingsPatch {
-            mode: patch.mode.or(Some(Mode::Turns)),
-            input_codec: patch.input_codec.or(Some(Codec::Pcm16)),
-            input_rate: patch.input_rate.or(Some(16_000)),
-            output_rate: patch.output_rate.or(Some(None)),
-            turn_detection: patch.turn_detection.or(Some(None)),
-            history: patch.history.or(Some(HistoryPolicy::PlaybackClock)),
-            unit_ms: patch.unit_ms.or(Some(self.server.unit_ms)),
-            conduct: Some(conduct),
-            ..patch
+            input_rate: Some(16_000),
+            output_rate: Some(None),
+            turn_detection: Some(None),
+            history: Some(HistoryPolicy::PlaybackClock),
+            unit_ms: Some(self.server.unit_ms),
+            conduct: Some(Conduct {
+                resumable,
+                leased: true,
+                decisions: true,
+                response_needs_input: true,
+                any_voice: true,
+            }),
+            ..SettingsPatch::default()
         }
     }
 }

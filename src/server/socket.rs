@@ -90,12 +90,11 @@ impl Socket {
             Ok(message) => message,
             Err(error) => return self.refuse(error, ctx),
         };
-        let is_settling = self.handshake.dialect.is_none() && !message.is_audio();
-        if is_settling {
+        if self.handshake.dialect.is_none() && !message.is_audio() {
             self.wire.dialect = *self.handshake.dialect.insert(message.dialect().unwrap_or(Dialect::Ga));
-            self.commands.iter().for_each(|commands| commands.render_with(self.render()));
+            self.commands.iter().for_each(|commands| commands.adopt(self.render(), self.wire.own_defaults(false)));
         }
-        let mut request = match message.read(self.wire.dialect) {
+        let request = match message.read(self.wire.dialect) {
             Reading::Request(request) => request,
             Reading::Resume(_) if self.commands.is_some() => {
                 return self
@@ -107,11 +106,8 @@ impl Socket {
                 return self.attach(async move { sessions.resume(resume).await }, stamp, None, ctx);
             }
         };
-        if let Command::Update(patch) = &mut request.command {
+        if let Command::Update(patch) = &request.command {
             self.idle_timeout = patch.idle_timeout.unwrap_or(self.idle_timeout);
-            if is_settling {
-                **patch = self.wire.with_defaults(std::mem::take(patch));
-            }
         }
         match request.command {
             _ if self.commands.is_some() => self.forward(request, bytes.len(), ctx),

@@ -14,7 +14,7 @@ pub enum Input {
     /// An offer, answered by [`Receipt::Taken`].
     Units(Vec<Unit>),
     /// Settings that have been checked whole.
-    Settings(Box<Settings>),
+    Settings { settings: Box<Settings>, is_acknowledged: bool },
     /// Never an append or an update.
     Request(Request),
     /// The audio has stopped coming, though the caller was speaking.

@@ -9,7 +9,7 @@ use futures_util::Stream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use super::buffer::{AppendBuffer, Incoming};
-use crate::protocol::{Event, Request, Stamp};
+use crate::protocol::{Command, Event, Request, SettingsPatch, Stamp};
 
 /// Every message counts as this much more than its bytes, so that small ones are bounded too.
 const OVERHEAD: usize = 256;
@@ -43,12 +43,14 @@ impl Commands {
     pub async fn send(&self, request: Request, bytes: usize) {
         let size = u32::try_from(bytes + OVERHEAD).unwrap_or(u32::MAX).min(self.capacity);
         if let Ok(room) = Arc::clone(&self.room).acquire_many_owned(size).await {
-            self.buffer.do_send(Incoming { request, room, generation: self.generation });
+            self.buffer.do_send(Incoming { request, room: Some(room), generation: self.generation });
         }
     }
 
-    /// Changes the dialect for the answers to all later commands.
-    pub fn render_with(&self, render: Render) {
+    /// Changes the dialect for all later commands. It happens once, so it takes no room.
+    pub fn adopt(&self, render: Render, defaults: SettingsPatch) {
+        let request = Request { event_id: None, command: Command::Adopt(defaults.into()) };
+        self.buffer.do_send(Incoming { request, room: None, generation: self.generation });
         self.session.do_send(FromSocket::Render(render));
     }
 }

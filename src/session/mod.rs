@@ -54,7 +54,7 @@ impl Sessions {
         let seat = self.engine.admit().await.map_err(|full| Error::new(Code::ServerFull, full.to_string()))?;
         let id: Arc<str> = conversation::new_id("sess").into();
         let session = Session::create(|ctx| {
-            let intake = Intake::new(settings.clone(), Arc::clone(&config), Arc::clone(&capabilities));
+            let intake = Intake::new(settings.clone(), Arc::clone(&config), Arc::clone(&capabilities), Instant::now());
             let buffer = AppendBuffer::new(intake, ctx.address().recipient()).start();
             let dialogue = Dialogue::new(Arc::clone(&id), settings, Arc::clone(&config), capabilities, Instant::now());
             Session::new(config, dialogue, seat, buffer, render)

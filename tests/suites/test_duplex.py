@@ -242,3 +242,14 @@ def test_the_strict_contract(start_server, duplex):
     manual.append(bytes(5124), size=5120)
     manual.send("input_audio_buffer.commit")
     assert manual.receive()["error"]["code"] == "internal_error"
+
+
+def test_a_first_update_gives_the_dialect_away_even_if_it_is_refused(call):
+    caller = call(dialect="duplex")
+    caller.send("session.update", session={"extra_body": NATIVE, "speed": 9})
+    caller.until("error")
+    session = caller.update(extra_body=NATIVE)
+    assert (session["turn_detection"], session["audio"]["input"]["sample_rate_hz"]) == (None, RATE)
+    assert not session["capabilities"]["supports_session_resume"]
+    caller.append(silence(0.08, RATE))
+    assert caller.receive()["type"] == "response.listen"

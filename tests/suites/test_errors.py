@@ -5,7 +5,7 @@ import socket
 import time
 
 import pytest
-from caller import STORY, Caller, of_type, speech, text_of, words
+from caller import STORY, Caller, of_type, speech, text_of, turn, words
 from websockets.exceptions import ConnectionClosed
 
 MANUAL = {"audio": {"input": {"turn_detection": None, "transcription": {}}}}
@@ -18,6 +18,7 @@ def update(**session):
 BAD = [
     ('{"type": "session.update", ', "invalid_json", "JSON"),
     ("[" * 100_000, "invalid_json", "JSON"),
+    (json.dumps(update(metadata=[0] * 200_000)), "event_too_large", "100000"),
     ("[]", "invalid_event", "object"),
     (b"\x00\x01", "invalid_json", "text frame"),
     ({"audio": ""}, "invalid_event", "type"),
@@ -125,3 +126,22 @@ def test_a_client_that_stops_reading_is_closed_and_stalls_nobody(start_server, c
         stuck.send("session.update", session={"type": "realtime"})
     assert "Paris" in text_of(call(server).ask("What is the capital of France?"))
     assert stuck.next("error")["error"]["code"] == "output_backpressure"
+
+
+def test_an_upload_far_larger_than_the_input_bound_is_slowed_and_not_lost(start_server, call):
+    server = start_server("[session]\nmax_pending_input_bytes = 50_000\n[hearing]\nmailbox = 1\n")
+    caller = call(server, max_queue=None, session={"type": "transcription"})
+    for name in 3 * ["france", "japan", "spain"]:
+        caller.append(turn(name))
+    heard = [words(caller.next("transcription.completed")["transcript"])[-1] for _ in range(9)]
+    assert sorted(heard) == sorted(3 * ["france", "japan", "spain"])
+
+
+def test_more_turns_at_once_than_hearing_has_memory_for_all_get_through(start_server, call):
+    server = start_server("[hearing]\nbatch = 1\n[thinker]\nenabled = false\n")
+    callers = [call(server, session=MANUAL) for _ in range(12)]
+    for caller in callers:
+        caller.append(speech("japan"))
+    for caller in callers:
+        caller.send("input_audio_buffer.commit")
+    assert all("Japan" in caller.next("transcription.completed")["transcript"] for caller in callers)

@@ -120,3 +120,13 @@ fn a_session_that_leaves_in_mid_step_gets_nothing_and_its_worker_forgets_it() {
     let grant = bench.step(THINKER, next, []);
     assert_eq!((grant.stop, grant.forget), (vec![gone], vec![gone.seat]));
 }
+
+#[test]
+fn a_reply_that_has_fallen_silent_does_not_starve_a_transcript() {
+    let mut bench = Bench::new(8);
+    let silent = bench.submit(reply());
+    bench.speak(silent, 500);
+    (0..100).for_each(|_| drop(bench.step(THINKER, silent, [Product::Token(String::new())])));
+    let verdict = bench.submit(hear());
+    bench.step(HEARING, verdict, []);
+}

@@ -19,7 +19,7 @@ pub struct Hearing<B: Backend> {
 impl<B: Backend> Hearing<B> {
     pub fn new(device: &mut B, whisper: Arc<Whisper<B>>, config: &config::Hearing) -> Self {
         let batch = config.batch.get();
-        // Twice the batch, so that an urgent newcomer seldom costs another utterance its progress.
+        // Twice the batch, so that an urgent newcomer seldom has to wait for memory.
         let transcriber = Transcriber::new(device, whisper, config.min_window_s.get(), 2 * batch);
         Self { transcriber, language: config.language.to_lowercase(), batch, tasks: HashMap::new() }
     }
@@ -50,10 +50,11 @@ impl<B: Backend> Stage<B> for Hearing<B> {
         let mut ranked: Vec<_> = self.tasks.iter_mut().collect();
         ranked.sort_by_cached_key(|(ticket, _)| rank(ticket));
         let mut transcriptions: Vec<_> = ranked.into_iter().map(|(_, transcription)| transcription).collect();
-        let (batch, rest) = transcriptions.split_at_mut(self.batch.min(tasks.len()));
-        let over_capacity = rest.iter_mut().filter(|transcription| transcription.has_begun()).skip(self.batch);
-        over_capacity.for_each(|transcription| self.transcriber.release(transcription));
-        self.transcriber.step(device, batch);
+        // Work that has begun is never thrown away, so with the memory taken a newcomer waits, however urgent.
+        let begun = transcriptions.iter().filter(|transcription| transcription.has_begun()).count();
+        transcriptions.retain(|transcription| transcription.has_begun() || begun < 2 * self.batch);
+        transcriptions.truncate(self.batch);
+        self.transcriber.step(device, &mut transcriptions);
         self.tasks.retain(|ticket, transcription| {
             let transcript = self.transcriber.transcript(transcription);
             transcript.map(|transcript| products.push((*ticket, Product::Heard(transcript)))).is_none()

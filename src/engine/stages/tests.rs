@@ -77,8 +77,12 @@ fn messages(turns: &[&str]) -> Vec<Message> {
         .collect()
 }
 
+fn reply(turns: &[&str]) -> Reply {
+    Reply { messages: messages(turns), sampling: Sampling::default(), max_tokens: 20, delivery: None, aside: false }
+}
+
 fn write(turns: &[&str], sampling: Sampling) -> Work {
-    Work::Write(Reply { messages: messages(turns), sampling, max_tokens: 20, delivery: None, aside: false })
+    Work::Write(Reply { sampling, ..reply(turns) })
 }
 
 #[test]
@@ -123,7 +127,18 @@ fn a_temperature_samples_and_a_seed_repeats() {
 #[test]
 fn a_finished_sentence_is_likelier_to_end_the_turn() {
     let work = ["What is the capital of Spain?", "What is the capital of?"]
-        .map(|text| (1, Work::WeighTurnEnd(messages(&[text]))));
+        .map(|text| (1, Work::WeighTurnEnd(reply(&[text]))));
     let [(_, Product::TurnEnd(whole)), (_, Product::TurnEnd(half))] = Desk::new(4096).run(work)[..] else { panic!() };
     assert!(whole > 0.5 && half < 0.02, "{whole} {half}");
+}
+
+#[test]
+fn weighing_a_turn_prepares_the_cache_for_its_reply_even_when_history_is_cut() {
+    let (mut desk, mut turns) = (Desk::new(4096), vec!["Hello there"]);
+    for _ in 0..12 {
+        desk.run([(1, Work::WeighTurnEnd(reply(&turns)))]);
+        let usage = desk.ask(1, &turns).1;
+        assert!(usage.input_tokens - usage.cached_tokens < 8, "{usage:?}");
+        turns.extend(["Hi.", "Say more"]);
+    }
 }

@@ -7,7 +7,7 @@ use super::WRONG_STAGE;
 use super::sequences::{Sequence, Sequences, common_prefix};
 use crate::compute::{Backend, PAGE_TOKENS, PageTable, Pick, Picked};
 use crate::config;
-use crate::engine::job::{Ending, Message, Role, Usage};
+use crate::engine::job::{Ending, Message, Reply, Role, Usage};
 use crate::engine::stage::{Kind, Product, Products, SeatId, Stage, Ticket, Work};
 use crate::models::llama::{Chat, Detokenizer, Llama, PromptError, Scratch, Step};
 use crate::speech::HiddenSpans;
@@ -62,9 +62,10 @@ impl<B: Backend> Thinker<B> {
 
     fn task(&self, work: Work) -> Result<Option<Task>, PromptError> {
         let context = self.config.context_tokens.get();
+        let budget = |max_tokens: usize| context - max_tokens.clamp(1, context / 4);
         let (messages, mut tokens, writing, aside) = match work {
             Work::Write(reply) => {
-                let tokens = self.chat.prompt(&reply.messages, context - reply.max_tokens.clamp(1, context / 4))?;
+                let tokens = self.chat.prompt(&reply.messages, budget(reply.max_tokens))?;
                 let writing = Writing {
                     temperature: reply.sampling.temperature,
                     random: fastrand::Rng::with_seed(reply.sampling.seed),
@@ -74,12 +75,12 @@ impl<B: Backend> Thinker<B> {
                 };
                 (reply.messages, tokens, Some(writing), reply.aside)
             }
-            Work::WeighTurnEnd(mut messages) => {
+            Work::WeighTurnEnd(Reply { mut messages, max_tokens, .. }) => {
                 // Hearing closes even half a sentence with a full stop.
                 if let Some(Message { text, .. }) = messages.last_mut() {
                     text.truncate(text.trim_end_matches(|c: char| !c.is_alphanumeric()).len());
                 }
-                let tokens = self.chat.open_prompt(&messages, context - context / 16)?;
+                let tokens = self.chat.open_prompt(&messages, budget(max_tokens))?;
                 (messages, tokens, None, false)
             }
             _ => return Ok(None),

@@ -124,9 +124,11 @@ impl Chat {
                 next_cut = dropped + budget;
                 // Prose has about four bytes to a token. Far more than that is not worth encoding to find out.
                 if fixed + total - dropped <= budget * if is_last { 16 } else { 6 } {
-                    let tokens = self.encode(&self.render(instructions.iter().chain(&turns[first..]), open)?)?;
-                    if tokens.len() <= budget {
-                        return Ok(tokens);
+                    let encode = |open| self.encode(&self.render(instructions.iter().chain(&turns[first..]), open)?);
+                    // An open prompt is cut where the whole one would be, so that the two share a cache.
+                    let whole = encode(false)?;
+                    if whole.len() <= budget {
+                        return if open { encode(true) } else { Ok(whole) };
                     }
                 }
             }

@@ -11,6 +11,9 @@ use super::*;
 use fields::{Fields, shorten};
 use format::Direction;
 
+/// A parsed value takes a hundred times the bytes that it can be written in, so a message's size is no bound.
+const MAX_VALUES: usize = 100_000;
+
 /// A client's message that is at least a JSON object.
 pub struct Message(Value);
 
@@ -21,6 +24,12 @@ pub enum Reading {
 
 impl Message {
     pub fn parse(text: &str, dialect: Dialect) -> Result<Self, Error> {
+        if text.len() > MAX_VALUES && count_values(text) > MAX_VALUES {
+            return Err(Error::new(
+                Code::Wire("event_too_large"),
+                format!("a message may hold {MAX_VALUES} JSON values"),
+            ));
+        }
         let value: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|cause| {
             Error::new(Code::Wire("invalid_json"), format!("the message is not valid JSON: {cause}"))
         })?;
@@ -66,6 +75,19 @@ impl Message {
         let event_id = event.id(&["event_id"]).ok().flatten();
         Reading::Request(Request { event_id, command: command.unwrap_or_else(Command::Refuse) })
     }
+}
+
+fn count_values(json: &str) -> usize {
+    let (mut bytes, mut count, mut in_string) = (json.bytes(), 0, false);
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => drop(bytes.next()),
+            b'"' => in_string = !in_string,
+            b',' | b'[' | b'{' if !in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 fn bad_event(dialect: Dialect, message: &str) -> Error {
@@ -121,6 +143,7 @@ fn duplex_command(kind: &str, event: &Fields) -> Result<Command, Error> {
         "input_audio_buffer.commit" | "input.commit" => Command::Commit(Commit {
             create_response: event.flag(&["response_create", "create_response"])?.unwrap_or(kind == "input.commit"),
             is_speech: event.flag(&["is_speech"])?,
+            transcript: None,
         }),
         "barge_in" => Command::BargeIn,
         "input.cancel" => Command::CancelInput,

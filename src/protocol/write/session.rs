@@ -119,13 +119,14 @@ impl Wire {
             "strict_packets": self.server.strict_packets,
         });
         let always = "audio_truncate barge_in client_commit external_turn_signal independent_io_streams input_append \
-            playback_ack realtime_endpoint reencode_context session_adapter session_lease session_resume turn_commit_only";
+            playback_ack realtime_endpoint reencode_context session_adapter session_lease turn_commit_only";
         let never = "concurrent_turn_requests core_kv_lease core_resumable_request image_input kv_lease \
             model_internal_state model_native_turn_policy replace_latest_chunk rollback_to_checkpoint \
             scheduler_native_append stage_connector_handoff stage_resumption voice_cloning";
         for (names, holds) in [
             (always, true),
             (never, false),
+            ("session_resume", settings.conduct.resumable),
             ("multi_session multi_session_same_replica", self.server.max_sessions > 1),
             ("auto_response text_only_turn", self.server.can_reply),
         ] {

@@ -11,7 +11,7 @@ use super::stream::Stream;
 use crate::config;
 use crate::engine::Capabilities;
 use crate::media::{MODEL_RATE, Vad};
-use crate::protocol::{Append, Code, Codec, Command, Error, Mode, Request, Settings};
+use crate::protocol::{Append, Code, Codec, Command, Error, Hints, Mode, Request, Settings};
 use crate::session::audio;
 use crate::session::input::{Input, Receipt, SAMPLES_PER_MS};
 use crate::session::settings::{check, detection};
@@ -22,18 +22,33 @@ const STRICT_FRAME: usize = 1280;
 const OFFER_SAMPLES: usize = 16_384;
 /// A turn cannot still be open this long after its last speech.
 const LONGEST_PAUSE: u64 = 11_000 * SAMPLES_PER_MS;
+const USUAL_GAP: Duration = Duration::from_secs(1);
+const LONGEST_GAP: Duration = Duration::from_secs(5);
 const NETWORK_JITTER: Duration = Duration::from_millis(150);
 
 pub struct Intake {
     config: Arc<config::Session>,
     capabilities: Arc<Capabilities>,
     settings: Settings,
+    /// Decoded audio that has not gone into the stream yet.
+    unfed: VecDeque<Packet>,
+    unfed_samples: usize,
+    last_arrival: Instant,
     stream: Stream,
     /// Commands that wait for the audio before them, and whatever came after those.
     queue: VecDeque<Request>,
     offered: Vec<Reservation>,
     session: Session,
     stall: Stall,
+}
+
+struct Packet {
+    samples: Vec<f32>,
+    fed: usize,
+    rate: u32,
+    hints: Hints,
+    /// When the packet after it should have come.
+    next_due: Instant,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,9 +66,26 @@ enum Stall {
 }
 
 impl Intake {
-    pub fn new(settings: Settings, config: Arc<config::Session>, capabilities: Arc<Capabilities>) -> Self {
+    pub fn new(
+        settings: Settings,
+        config: Arc<config::Session>,
+        capabilities: Arc<Capabilities>,
+        now: Instant,
+    ) -> Self {
         let (stream, queue, offered) = (Stream::new(), VecDeque::new(), Vec::new());
-        Self { config, capabilities, settings, stream, queue, offered, session: Session::Ready, stall: Stall::Unarmed }
+        Self {
+            config,
+            capabilities,
+            settings,
+            unfed: VecDeque::new(),
+            unfed_samples: 0,
+            last_arrival: now,
+            stream,
+            queue,
+            offered,
+            session: Session::Ready,
+            stall: Stall::Unarmed,
+        }
     }
 
     /// Takes a client's command, and gives it straight back if it need not wait its turn.
@@ -96,9 +128,9 @@ impl Intake {
         }
     }
 
-    /// Whether nothing is waiting that could move on.
-    pub fn is_drained(&self) -> bool {
-        self.queue.is_empty() && !self.has_whole_unit()
+    /// How many of the latest commands wait whole, and the bytes of the audio that waits before them.
+    pub fn waiting(&self) -> (usize, usize) {
+        (self.queue.len(), self.unfed_samples * size_of::<f32>() + self.unfed.len() * size_of::<Packet>())
     }
 
     /// When [`Self::next`] has something to do without being sent anything.
@@ -118,28 +150,30 @@ impl Intake {
 
     fn prepare(&mut self, now: Instant) -> Option<Input> {
         self.take_audio(now);
+        self.feed(if self.emits() { OFFER_SAMPLES } else { usize::MAX });
         if self.has_whole_unit() {
             return Some(self.offer(false));
         }
-        let Some(request) = self.queue.pop_front() else { return self.report_stall(now) };
+        let Some(mut request) = self.queue.pop_front() else { return self.report_stall(now) };
         let refusal =
             |error| Input::Request(Request { event_id: request.event_id.clone(), command: Command::Refuse(error) });
+        let is_acknowledged = matches!(request.command, Command::Update(_));
         match request.command {
-            Command::Update(patch) => {
+            Command::Update(patch) | Command::Adopt(patch) => {
                 let settings = self.settings.patched(*patch);
                 Some(check(&settings, &self.capabilities).map_or_else(refusal, |()| {
                     self.settings = settings.clone();
-                    Input::Settings(settings.into())
+                    Input::Settings { settings: settings.into(), is_acknowledged }
                 }))
             }
-            Command::Commit(_) => {
+            Command::Commit(ref mut commit) => {
                 self.stream.flush();
                 if self.is_strict() && !self.emits() && self.stream.packetizer.holds(STRICT_FRAME + 1) {
                     let message = "a commit may hold one frame of 1280 samples at most; longer input needs native mode";
                     return Some(refusal(Error::new(Code::CommitTooLong, message)));
                 }
                 if self.stream.packetizer.is_empty() {
-                    self.stall = Stall::Unarmed;
+                    (self.stall, commit.transcript) = (Stall::Unarmed, self.stream.take_last_words());
                     return Some(Input::Request(request));
                 }
                 self.queue.push_front(request);
@@ -154,11 +188,13 @@ impl Intake {
     }
 
     fn clear(&mut self) {
+        // Dropped audio still moves the clock on.
+        self.feed(usize::MAX);
         self.stream.clear();
         self.stall = Stall::Unarmed;
     }
 
-    /// Moves the appends at the head of the queue into the stream. A bad one stays there, as its refusal.
+    /// Moves the appends at the head of the queue on. A bad one stays there, as its refusal.
     fn take_audio(&mut self, now: Instant) {
         while let Some(Request { command: Command::Append(append), .. }) = self.queue.front_mut() {
             let append = std::mem::take(append);
@@ -177,18 +213,45 @@ impl Intake {
         let bad_packet =
             |error: Error| Error { code: if self.is_strict() { Code::BadPacket } else { error.code }, ..error };
         let samples = audio::decode(&append.audio, format, &self.config).map_err(bad_packet)?;
-        self.stream.quiet_below = detection(&self.settings).map_or(1.0, |detection| detection.quiet_below());
-        self.stream.append(&samples, format.rate, append.hints)?;
-
-        let end = self.stream.packetizer.pending().end;
-        let was_speaking = self.stream.last_speech.is_some_and(|speech| end - speech < LONGEST_PAUSE);
-        self.stall = detection(&self.settings).filter(|_| was_speaking).map_or(Stall::Unarmed, |detection| {
-            let pause = Duration::from_millis(detection.semantic.map_or(detection.silence_ms.into(), |_| 1000));
-            // The next packet may be as long as this one, and takes as long to record.
-            let packet = Duration::from_secs_f64((samples.len() as f64 / f64::from(format.rate)).min(1.0));
-            Stall::At(now + pause + packet + NETWORK_JITTER)
+        // The next packet may be as long as this one, and may take as long to come as this one did.
+        let length = Duration::from_secs_f64(samples.len() as f64 / f64::from(format.rate));
+        let gap = (now - std::mem::replace(&mut self.last_arrival, now)).clamp(USUAL_GAP, LONGEST_GAP);
+        self.unfed_samples += samples.len();
+        self.unfed.push_back(Packet {
+            samples,
+            fed: 0,
+            rate: format.rate,
+            hints: append.hints,
+            next_due: now + length.min(gap),
         });
         Ok(())
+    }
+
+    /// Resamples and scores until `enough` is buffered. A long packet is taken a second at a time, because other
+    /// sessions share this thread.
+    fn feed(&mut self, enough: usize) {
+        let detection = detection(&self.settings);
+        self.stream.quiet_below = detection.map_or(1.0, |detection| detection.quiet_below());
+        while let Some(mut packet) = self.unfed.pop_front() {
+            if self.stream.packetizer.holds(enough) {
+                return self.unfed.push_front(packet);
+            }
+            let slice = packet.fed..packet.samples.len().min(packet.fed + packet.rate as usize);
+            let is_last = slice.end == packet.samples.len();
+            let transcript = packet.hints.transcript.take_if(|_| is_last);
+            (packet.fed, self.unfed_samples) = (slice.end, self.unfed_samples - slice.len());
+            self.stream.append(&packet.samples[slice], packet.rate, Hints { transcript, ..packet.hints });
+
+            let end = self.stream.packetizer.pending().end;
+            let was_speaking = self.stream.last_speech.is_some_and(|speech| end - speech < LONGEST_PAUSE);
+            self.stall = detection.filter(|_| was_speaking).map_or(Stall::Unarmed, |detection| {
+                let pause = Duration::from_millis(detection.semantic.map_or(detection.silence_ms.into(), |_| 1000));
+                Stall::At(packet.next_due + pause + NETWORK_JITTER)
+            });
+            if !is_last {
+                self.unfed.push_front(packet);
+            }
+        }
     }
 
     /// Integer formats are converted first, so for them only the length counts.

@@ -4,6 +4,7 @@ mod intake;
 mod packetizer;
 mod stream;
 
+use std::collections::VecDeque;
 use std::time::Instant;
 
 use actix::prelude::*;
@@ -18,6 +19,9 @@ pub struct AppendBuffer {
     session: Recipient<Input>,
     /// The room that waiting commands take in the session's bounded input.
     room: Option<OwnedSemaphorePermit>,
+    /// For each of the commands that wait whole, the room taken by all that came before it.
+    marks: VecDeque<usize>,
+    taken: usize,
     /// Only the newest socket is listened to.
     generation: u64,
     timer: Option<SpawnHandle>,
@@ -28,7 +32,7 @@ pub struct AppendBuffer {
 #[rtype(result = "()")]
 pub struct Incoming {
     pub request: Request,
-    pub room: OwnedSemaphorePermit,
+    pub room: Option<OwnedSemaphorePermit>,
     pub generation: u64,
 }
 
@@ -42,7 +46,7 @@ pub enum FromSession {
 
 impl AppendBuffer {
     pub fn new(intake: Intake, session: Recipient<Input>) -> Self {
-        Self { intake, session, room: None, generation: 0, timer: None }
+        Self { intake, session, room: None, marks: VecDeque::new(), taken: 0, generation: 0, timer: None }
     }
 
     fn pump(&mut self, ctx: &mut Context<Self>) {
@@ -50,8 +54,11 @@ impl AppendBuffer {
         if let Some(input) = self.intake.next(now) {
             self.session.do_send(input);
         }
-        if self.intake.is_drained() {
-            self.room = None;
+        let (commands, audio) = self.intake.waiting();
+        self.marks.drain(..self.marks.len().saturating_sub(commands));
+        if let Some(room) = &mut self.room {
+            let needed = audio + self.marks.front().map_or(0, |before| self.taken - before);
+            drop(room.split(room.num_permits().saturating_sub(needed)));
         }
         let timer = self.intake.deadline().map(|due| ctx.run_later(due.saturating_duration_since(now), Self::pump));
         if let Some(old) = std::mem::replace(&mut self.timer, timer) {
@@ -71,12 +78,17 @@ impl Handler<Incoming> for AppendBuffer {
         if generation < self.generation {
             return;
         }
-        match &mut self.room {
-            Some(held) => held.merge(room),
-            None => self.room = Some(room),
-        }
-        if let Some(passing) = self.intake.push(request, Instant::now()) {
-            self.session.do_send(passing);
+        match self.intake.push(request, Instant::now()) {
+            Some(passing) => self.session.do_send(passing),
+            None => {
+                self.marks.push_back(self.taken);
+                self.taken += room.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
+                match (&mut self.room, room) {
+                    (Some(held), Some(room)) => held.merge(room),
+                    (Some(_), None) => {}
+                    (held, room) => *held = room,
+                }
+            }
         }
         self.pump(ctx);
     }

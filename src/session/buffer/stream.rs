@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::packetizer::{Packetizer, Payload};
 use crate::media::{MODEL_RATE, Resampler, Vad};
-use crate::protocol::{Code, Error, Hints};
+use crate::protocol::Hints;
 use crate::session::input::{Frame, Unit};
 
 pub struct Stream {
@@ -28,13 +28,11 @@ impl Stream {
         Self { packetizer, resampler, vad: Vad::new(), unscored, frames, hints, quiet_below: 1.0, last_speech }
     }
 
-    pub fn append(&mut self, samples: &[f32], rate: u32, hints: Hints) -> Result<(), Error> {
+    /// `rate` has been checked.
+    pub fn append(&mut self, samples: &[f32], rate: u32, hints: Hints) {
         if self.resampler.as_ref().is_none_or(|(from, _)| *from != rate) {
-            let unsupported =
-                |cause: crate::media::MediaError| Error::new(Code::UnsupportedAudioFormat, cause.to_string());
-            let resampler = Resampler::new(rate, MODEL_RATE).map_err(unsupported)?;
             self.flush();
-            self.resampler = Some((rate, resampler));
+            self.resampler = Resampler::new(rate, MODEL_RATE).ok().map(|resampler| (rate, resampler));
         }
         let (start, mut converted) = (self.packetizer.pending().end, Vec::new());
         if let Some((_, resampler)) = &mut self.resampler {
@@ -47,7 +45,6 @@ impl Stream {
             self.hints.retain(|(other, _)| *other != span);
             self.hints.push_back((span, hints));
         }
-        Ok(())
     }
 
     /// Takes the samples that the resampler was holding back.
@@ -77,7 +74,13 @@ impl Stream {
         self.flush();
         self.packetizer.clear();
         self.release();
+        self.hints.clear();
         self.last_speech = None;
+    }
+
+    /// The words hinted by a packet with no audio, once every unit before it has gone.
+    pub fn take_last_words(&mut self) -> Option<String> {
+        self.hints.drain(..).find_map(|(_, hints)| hints.transcript).map(|words| format!(" {words}"))
     }
 
     /// Forgets the frames and hints of audio that has left for good.

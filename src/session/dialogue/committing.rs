@@ -17,7 +17,7 @@ pub struct Commits {
     /// The conversation has input that no response has seen.
     pub is_unanswered: bool,
     /// The detector has ended a turn since the client last did.
-    by_detector: bool,
+    pub by_detector: bool,
     /// The client's latest commit, until everything up to it has been dealt with.
     pub open: Option<OpenCommit>,
     /// The end of the last reply or turn, once there has been a reply.
@@ -52,7 +52,9 @@ impl Dialogue {
         let (is_native, decisions) = (self.settings.mode == Mode::Native, self.settings.conduct.decisions);
         let (end, turn) = (self.ear.position(), self.ear.turns.start());
         let span = turn.filter(|_| self.caller_may_be_speaking()).unwrap_or(self.ear.untaken().start)..end;
-        let follows_detector = std::mem::take(&mut self.commits.by_detector) && turn.is_none();
+        let follows_detector =
+            std::mem::take(&mut self.commits.by_detector) && turn.is_none() && !self.ear.may_hold_speech;
+        self.ear.hinted_words.extend(commit.transcript);
         if span.is_empty() && !follows_detector && !is_native {
             return Err(Error::new(Code::InputEmpty, "there is no audio in the input buffer to commit"));
         }

@@ -59,18 +59,20 @@ impl Dialogue {
     }
 
     pub(super) fn cancel_response(&mut self, response_id: Option<String>) -> Result<(), Error> {
+        // OpenAI's clients cancel to make way for the caller's next question, which must still be answered.
+        let discards_turn = self.settings.conduct.decisions;
         let is_meant =
             |response: &&Response| response_id.as_ref().map_or(!response.out_of_band, |id| *id == response.id);
         let mut open = self.replies.iter().map(|reply| &reply.response);
         let meant = open.clone().find(is_meant).or(open.next().filter(|_| response_id.is_none()));
         match meant.map(|response| (response.id.clone(), response.out_of_band)) {
             Some((id, out_of_band)) => {
-                if !out_of_band {
+                if !out_of_band && discards_turn {
                     self.forgive();
                 }
                 self.stop(&[id], CancelReason::Client);
             }
-            None if response_id.is_none() && self.forgive() => {}
+            None if response_id.is_none() && discards_turn && self.forgive() => {}
             None => return Err(Error::new(Code::ResponseNotActive, "there is no such active response to cancel")),
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::{Dialogue, Step};
-use crate::engine::{Job, JobId, Message, Report, Role, Transcript, Utterance};
+use crate::engine::{Job, JobId, Message, Reply, Report, Role, Sampling, Transcript, Utterance};
 use crate::media::{Echo, Vad};
 use crate::protocol::*;
 use crate::session::conversation::new_id;
@@ -125,6 +125,7 @@ impl Dialogue {
         if detection(&settings).is_some() != self.rules().ends_turns {
             self.drop_verdicts();
             self.ear.turns.reset(self.ear.uncommitted);
+            self.commits.by_detector = false;
         }
         self.settings = settings;
     }
@@ -145,7 +146,7 @@ impl Dialogue {
         if is_dropped {
             samples.fill(0.0);
         }
-        if rules.ends_turns {
+        if rules.ends_turns || self.settings.conduct.decisions {
             let needed = self.ear.turns.start().unwrap_or(span.start.saturating_sub(IDLE_RECORDING));
             self.ear.recording.release(needed);
         }
@@ -235,6 +236,7 @@ impl Dialogue {
                 }
                 Cue::Dismissed { reason, voiced } => {
                     self.ear.has_dismissed = true;
+                    self.ear.hinted_words.clear();
                     self.report_overlap(OverlapAction::Drop, reason, voiced);
                 }
                 Cue::Draft(span) => {
@@ -303,7 +305,10 @@ impl Dialogue {
                 if semantic.is_some() && has_words(&text) && self.capabilities.thinker_model.is_some() {
                     let mut messages = self.history(None, None);
                     messages.push(Message { role: Role::User, text });
-                    let job = self.jobs.submit(Job::WeighTurnEnd(messages));
+                    let max_tokens = self.settings.max_tokens.unwrap_or(self.config.max_reply_tokens.get() as usize);
+                    let reply =
+                        Reply { messages, sampling: Sampling::default(), max_tokens, delivery: None, aside: false };
+                    let job = self.jobs.submit(Job::WeighTurnEnd(reply));
                     self.ear.draft.iter_mut().for_each(|draft| draft.job = job);
                     return;
                 }

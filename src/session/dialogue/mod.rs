@@ -57,7 +57,10 @@ enum Step {
     /// The end of a unit, and whether a commit follows it.
     Decide(bool),
     Close(Closing),
-    Settings(Box<Settings>),
+    Settings {
+        settings: Box<Settings>,
+        is_acknowledged: bool,
+    },
     Request(Request),
 }
 
@@ -108,7 +111,9 @@ impl Dialogue {
                 self.receipts.push(Receipt::Taken(taken));
             }
             Input::Stalled => self.backlog.push_back(Step::Close(Closing::Stall)),
-            Input::Settings(settings) => self.backlog.push_back(Step::Settings(settings)),
+            Input::Settings { settings, is_acknowledged } => {
+                self.backlog.push_back(Step::Settings { settings, is_acknowledged })
+            }
             Input::Request(request) => {
                 if let Command::Commit(_) = request.command {
                     self.backlog.push_back(Step::Close(Closing::Commit));
@@ -177,9 +182,11 @@ impl Dialogue {
                 Step::Frame(frame) => self.hear_frame(frame),
                 Step::Decide(is_final) => self.decide(is_final),
                 Step::Close(closing) => self.ear.close(closing),
-                Step::Settings(settings) => {
+                Step::Settings { settings, is_acknowledged } => {
                     self.retune(*settings);
-                    self.emit(Event::Updated(self.view().into()));
+                    if is_acknowledged {
+                        self.emit(Event::Updated(self.view().into()));
+                    }
                 }
                 Step::Request(request) => self.obey(request),
             }
@@ -217,8 +224,8 @@ impl Dialogue {
             Command::Heartbeat => self.emit(Event::HeartbeatAck),
             Command::Close { reason } => self.emit(Event::Closed { reason }),
             Command::Refuse(error) => return Err(error),
-            // The append buffer takes the first two, and the journal the last.
-            Command::Append(_) | Command::Update(_) | Command::AckEvents { .. } => {}
+            // The append buffer takes the first three, and the journal the last.
+            Command::Append(_) | Command::Update(_) | Command::Adopt(_) | Command::AckEvents { .. } => {}
         }
         Ok(())
     }

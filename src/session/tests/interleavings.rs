@@ -52,7 +52,7 @@ fn command(random: &mut Rng, world: &World) -> Command {
     let (ms, item_id) = (random.u64(..7000), ids.as_ref().map_or("none".into(), |ids| ids.item_id.clone()));
     let response_id = ids.filter(|_| random.bool()).map(|ids| ids.response_id);
     match random.u8(..16) {
-        0..4 => Command::Commit(Commit { create_response: random.bool(), is_speech: None }),
+        0..4 => Command::Commit(Commit { create_response: random.bool(), ..Commit::default() }),
         4..6 => respond(),
         6 => {
             let modality = random.bool().then_some(Modality::Text);
@@ -153,6 +153,7 @@ fn check_responses(world: &World) {
     // Whether each response is open, and whether it has been cut.
     let mut responses: HashMap<&str, (bool, bool)> = HashMap::new();
     let (mut epoch, mut speaking, mut awaits_decision) = (0, None, false);
+    let is_native = world.dialogue.settings.mode == Mode::Native;
     for (event, stamp) in &world.events {
         match event {
             Event::ResponseOpened(response) => assert!(responses.insert(&response.id, (true, false)).is_none()),
@@ -173,12 +174,19 @@ fn check_responses(world: &World) {
             }
             Event::Committed(_) => awaits_decision = true,
             Event::Listen(_) => awaits_decision = false,
+            Event::InputSettled { .. } => {
+                assert!(!is_native || !awaits_decision, "a commit was settled with no decision");
+                assert!(responses.values().all(|(is_open, _)| !is_open), "a commit was settled in mid-response");
+            }
             _ => {}
         }
         assert!(std::mem::replace(&mut epoch, stamp.epoch) <= stamp.epoch);
     }
     assert!(responses.values().all(|(is_open, _)| !is_open), "a response never ended");
-    assert!(world.dialogue.settings.mode != Mode::Native || !awaits_decision, "a commit got no decision");
+    assert!(
+        !is_native || matches!(world.events.last(), Some((Event::InputSettled { .. }, _))),
+        "the last commit hangs"
+    );
 }
 
 #[test]

@@ -71,7 +71,7 @@ impl World {
             Arc::new(Capabilities { thinker_model: Some("script".into()), voices, ..Default::default() });
         let (config, now) = (Arc::new(config), Instant::now());
         let (events, taken, jobs, reports, is_full, is_broken) = Default::default();
-        let intake = Intake::new(settings.clone(), Arc::clone(&config), Arc::clone(&capabilities));
+        let intake = Intake::new(settings.clone(), Arc::clone(&config), Arc::clone(&capabilities), now);
         let dialogue = Dialogue::new("session".into(), settings, config, capabilities, now);
         Self { intake, dialogue, now, events, taken, jobs, reports, words: "Tell me more.", is_full, is_broken }
     }

@@ -90,3 +90,23 @@ fn a_turn_past_its_limit_is_refused_once_and_can_still_be_committed() {
     world.send(commit());
     assert_eq!(world.story(), "InputBackpressure committed committed");
 }
+
+#[test]
+fn a_duplex_microphone_may_stay_open_for_longer_than_a_turn() {
+    let config = config::Session { max_turn_s: 15.try_into().unwrap(), ..Default::default() };
+    let mut world = World::with_config(duplex(Mode::Turns), config);
+    (0..4).for_each(|_| world.append(&silence(10_000)));
+    world.append(&SPEECH);
+    world.send(commit());
+    assert_eq!(world.story(), "started committed");
+}
+
+#[test]
+fn long_packets_in_real_time_do_not_split_a_turn() {
+    let mut world = World::new(openai());
+    for packet in [silence(1500), SPEECH.clone(), silence(2000)].concat().chunks(2 * SECOND) {
+        world.wait(2000);
+        world.append(packet);
+    }
+    assert_eq!(world.story(), "started committed");
+}

@@ -220,11 +220,52 @@ fn a_commit_during_a_reply_is_deferred_and_a_cancel_discards_it() {
         let mut world = World::new(duplex(Mode::Turns));
         for _ in 0..2 {
             world.append(&SPEECH);
-            world.send(Command::Commit(Commit { create_response: true, is_speech: None }));
+            world.send(Command::Commit(Commit { create_response: true, ..Commit::default() }));
         }
         assert_eq!(world.story(), "started committed opened started deferred");
         then.into_iter().for_each(|command| world.send(command));
         world.finish_jobs();
         assert_eq!(world.story(), story);
     }
+}
+
+#[test]
+fn cancelling_the_old_reply_does_not_cost_the_next_question_its_answer() {
+    let mut world = World::new(openai());
+    world.append(&[&SPEECH[..], &silence(700)].concat());
+    world.send(cancel());
+    world.finish_jobs();
+    assert_eq!(world.story(), "started committed ResponseNotActive opened completed");
+}
+
+#[test]
+fn a_commit_after_the_detector_is_switched_off_is_a_turn() {
+    let (mut world, _) = in_mid_reply(openai());
+    world.send(Command::Update(SettingsPatch { turn_detection: Some(None), ..Default::default() }.into()));
+    world.append(&silence(300));
+    world.send(commit());
+    assert_eq!(world.story(), "committed");
+}
+
+#[test]
+fn a_hint_stays_with_its_own_sound() {
+    let hinted = |samples: &[f32], words: &str| {
+        let hints = Hints { transcript: Some(words.into()), ..Hints::default() };
+        Command::Append(Append { audio: Encoding::F32.encode(samples), hints, ..Append::default() })
+    };
+    let (mut world, _) = in_mid_reply(duplex(Mode::Native));
+    world.words = "Yeah.";
+    world.send(hinted(&SPEECH[..SPEECH.len() / 2], "yeah"));
+    world.append(&silence(500));
+    world.finish_jobs();
+    world.say("Wait.");
+    assert_eq!(world.prompt().last(), Some(&"Wait."));
+
+    let mut world = World::new(duplex(Mode::Turns));
+    world.append(&SPEECH[..256 * 40]);
+    [hinted(&[], "Hinted."), commit()].into_iter().for_each(|command| world.send(command));
+    world.append(&SPEECH);
+    [commit(), respond()].into_iter().for_each(|command| world.send(command));
+    world.finish_jobs();
+    assert_eq!(world.prompt(), ["Hinted.", "Tell me more."]);
 }
