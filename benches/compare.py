@@ -108,7 +108,7 @@ def latency() -> None:
         report(
             "commit to first sound, ms",
             "baseline",
-            [(first_sound(ours, 10), first_sound(theirs, 10)) for _ in range(ROUNDS)],
+            [(first_sound(ours, 10), first_sound(theirs, 10)) for _ in range(3)],
         )
         status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
         now, peak = (int(status[key].split()[0]) * 1024 / 1e6 for key in ("VmRSS", "VmHWM"))

@@ -32,6 +32,10 @@ fn numbers_prices_units_and_abbreviations_are_said_as_a_person_would() {
         ("That costs $3.50.", "That costs three dollars and fifty cents."),
         ("Run 5 km, or 1 km.", "Run five kilometers, or one kilometer."),
         ("Dr. Smith came 2nd.", "Doctor Smith came second."),
+        ("About 1024 bytes in the 90s.", "About one thousand twenty four bytes in the nineties."),
+        ("Wait 30s.", "Wait thirty seconds."),
+        ("It equals 10 - 4.", "It equals ten minus four."),
+        ("A 1:10 ratio of $2 Million.", "A one to ten ratio of two million dollars."),
         ("Up 15% in 1984.", "Up fifteen percent in nineteen eighty four."),
         ("About 1,200,000 people.", "About one million two hundred thousand people."),
     ] {

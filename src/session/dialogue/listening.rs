@@ -11,7 +11,7 @@ use crate::session::conversation::new_id;
 use crate::session::input::{Frame, SAMPLES_PER_MS, Unit};
 use crate::session::recording::Recording;
 use crate::session::settings::{detection, language};
-use crate::session::turns::{Closing, Cue, Overlapping, Rules, Turns, has_words, judge, patience_ms};
+use crate::session::turns::{Closing, Cue, EXPECTED_WORDS, Overlapping, Rules, Turns, has_words, judge, patience_ms};
 
 /// Between turns, this much is kept for a commit of speech that the detector missed.
 const IDLE_RECORDING: u64 = 10_000 * SAMPLES_PER_MS;
@@ -231,7 +231,8 @@ impl Dialogue {
                 Cue::Started { start, over_reply } => self.give_floor(start, over_reply, &rules),
                 Cue::Check(span) => {
                     let language = language(&self.settings).or(self.ear.language.clone());
-                    let glimpse = Utterance { language, prompt: None, is_glimpse: true, ..self.utterance(span) };
+                    let prompt = language.as_ref().is_none_or(|code| code == "en").then(|| EXPECTED_WORDS.into());
+                    let glimpse = Utterance { language, prompt, is_glimpse: true, ..self.utterance(span) };
                     self.ear.check = Some(self.jobs.submit(Job::Hear(glimpse)));
                 }
                 Cue::Dismissed { reason, voiced } => {

@@ -12,7 +12,7 @@ use super::input::{Frame, SAMPLES_PER_MS};
 use crate::media::Vad;
 use crate::protocol::{OverlapReason, TurnDetection};
 pub use completeness::patience_ms;
-pub use overlap::{Overlapping, has_words, judge};
+pub use overlap::{EXPECTED_WORDS, Overlapping, has_words, judge};
 
 const MS: u64 = SAMPLES_PER_MS;
 /// After a pause this long the words so far are transcribed, in case they are all.

@@ -2,70 +2,20 @@
 
 use crate::protocol::OverlapReason;
 
+/// Given to hearing as what came before. One syllable has no context of its own, and is easily misspelt.
+pub const EXPECTED_WORDS: &str = "Mm-hmm. Yeah. Uh-huh. Oh. Sure. Yes. I see. Wait. Stop. No.";
 /// A listener says these to mean "go on".
-const BACKCHANNELS: &[&str] = &[
-    "absolutely",
-    "alright",
-    "all right",
-    "cool",
-    "correct",
-    "exactly",
-    "fine",
-    "go on",
-    "good",
-    "got it",
-    "gotcha",
-    "great",
-    "i know",
-    "i see",
-    "indeed",
-    "interesting",
-    "makes sense",
-    "nice",
-    "of course",
-    "ok",
-    "okay",
-    "really",
-    "right",
-    "sure",
-    "that's right",
-    "true",
-    "wow",
-    "ya",
-    "yah",
-    "yay",
-    "yea",
-    "yeah",
-    "yep",
-    "yes",
-    "yup",
-    "ja",
-    "oui",
-    "si",
-    "sí",
-    "嗯",
-    "嗯嗯",
-    "对",
-    "好",
-    "好的",
-    "うん",
-    "はい",
-];
+const BACKCHANNELS: &str = "absolutely, all right, alright, cool, correct, exactly, fine, go on, good, got it, \
+    gotcha, great, i know, i see, indeed, interesting, ja, makes sense, nice, of course, ok, okay, oui, really, \
+    right, si, sure, sí, that's right, true, wow, ya, yah, yay, yea, yeah, yep, yes, yup, うん, はい, 嗯, 嗯嗯, 好, 好的, 对";
 /// One of these is an interruption all by itself.
-const STOPPERS: &[&str] = &[
-    "actually", "but", "cancel", "enough", "excuse", "hang", "hey", "hold", "no", "nope", "pardon", "pause", "please",
-    "quiet", "shut", "sorry", "stop", "wait", "weight", "what", "wrong",
-];
+const STOPPERS: &str = "actually again but cancel enough excuse faster hang hey hold louder next no nope pardon \
+    pause please quiet repeat shut skip slower sorry stop wait weight what wrong";
 /// A sentence that starts with one of these is no backchannel, however little of it has been heard.
-const OPENERS: &[&str] = &[
-    "can", "could", "did", "do", "does", "don't", "give", "how", "is", "let", "let's", "tell", "what's", "when",
-    "where", "which", "who", "why", "would",
-];
+const OPENERS: &str = "can could did do does don't give how is let let's tell what's when where which who why \
+    would";
 /// What Whisper writes for a sound that is not speech.
 const INVENTIONS: &[&str] = &["bye", "so", "thank you", "thanks", "thanks for watching", "the", "you"];
-
-const SURE_OF_A_WORD: f32 = 0.2;
-const SURE_OF_A_START: f32 = 0.4;
 
 pub struct Overlapping<'a> {
     pub transcript: &'a str,
@@ -104,25 +54,31 @@ pub fn judge(sound: &Overlapping) -> OverlapReason {
     if is_echo(&heard, &words(sound.reply)) {
         return OverlapReason::Echo;
     }
-    let is_sentence = rest.len() > 1 && rest.iter().any(|word| word.len() > 1);
-    let is_certain = STOPPERS.contains(first) || OPENERS.contains(first) || is_sentence || sound.is_long;
-    // Any other word may be a backchannel misheard, above all if it was cut off in the middle.
-    if is_certain || sound.confidence >= if sound.has_ended { SURE_OF_A_WORD } else { SURE_OF_A_START } {
-        OverlapReason::Speech
-    } else {
-        OverlapReason::Noise
-    }
+    // The shorter the sound and the odder its words, the likelier it is a backchannel misheard.
+    let needed = match rest.len() {
+        _ if sound.is_long => 0.02,
+        _ if is_among(OPENERS, first) => 0.08,
+        _ if is_among(STOPPERS, first) => 0.15,
+        1 => 0.5,
+        2 => 0.3,
+        _ => 0.15,
+    };
+    if sound.confidence >= needed { OverlapReason::Speech } else { OverlapReason::Noise }
+}
+
+fn is_among(list: &str, word: &str) -> bool {
+    list.split(' ').any(|listed| listed == word)
 }
 
 /// With `is_cut_off`, a backchannel that has only begun is left out too.
 fn without_backchannels(mut words: &[String], is_cut_off: bool) -> Vec<&str> {
     let mut rest = Vec::new();
     while let Some(first) = words.first() {
-        let length = |phrase: &&str| {
+        let length = |phrase: &str| {
             let (count, matches) = (phrase.split(' ').count(), phrase.split(' ').zip(words).all(|(a, b)| a == b));
             (matches && (count <= words.len() || is_cut_off)).then_some(count.min(words.len()))
         };
-        let known = BACKCHANNELS.iter().filter_map(length).max().or(is_murmur(first).then_some(1));
+        let known = BACKCHANNELS.split(", ").filter_map(length).max().or(is_murmur(first).then_some(1));
         rest.extend(known.is_none().then_some(first.as_str()));
         words = &words[known.unwrap_or(1)..];
     }
@@ -161,6 +117,7 @@ mod tests {
             ("Yeah, but", false, Speech),
             ("Louder!", true, Speech),
             ("Rye", false, Noise),
+            ("Bow.", true, Noise),
             ("...", true, Noise),
             ("Thank you.", true, Noise),
             ("capital of France is", false, Echo),

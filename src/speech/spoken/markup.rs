@@ -33,7 +33,7 @@ pub fn is_list_number(line: &str) -> bool {
 }
 
 pub fn written_words(clause: &str) -> Vec<Written> {
-    let in_equation = clause.contains('=');
+    let in_equation = clause.contains('=') || clause.contains(" equals ");
     let mut words: Vec<Written> = Vec::new();
     let (mut start, mut starts_line) = (0, true);
     for piece in clause.split_inclusive(char::is_whitespace) {

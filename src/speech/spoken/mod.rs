@@ -194,7 +194,7 @@ fn abbreviation(context: &Context) -> Option<String> {
     let ends_address = (is_name(previous) || previous.starts_with(char::is_numeric)) && !is_name(next);
     let is_capitalised = is_name(&word.core) && !word.core.ends_with(char::is_uppercase);
     let expansion = match lower.as_str() {
-        "st" if ends_address => Some("street"),
+        "st" if ends_address || (is_name(previous) && is_among("The It This There We You I", next)) => Some("street"),
         "dr" if ends_address => Some("drive"),
         "a" if word.core == "A" && !previous.is_empty() && !is_name(next) => Some("A."),
         "am" | "pm" if previous.ends_with(char::is_numeric) => return Some(spell(&lower)),

@@ -23,7 +23,7 @@ const RULES: [(&str, Reader); 12] = [
     (r"(\d+):(\d+)", |m, _| Some(format!("{} to {}", decimal(&m[1]), decimal(&m[2])))),
     (r"([$€£¥₹])(NUM)(?:[-–][$€£¥₹]?(NUM))?(?:([kKmMBT]|bn)\b)?(/\b)?", price),
     (r"(\d{1,3}(?:,\d{3})+|\d{1,12})(?i:st|nd|rd|th)\b", |m, _| Some(ordinal(int(m, 1)))),
-    (r"(\d{3}0|\d0)'?s\b", |m, _| Some(plural(&year(int(m, 1))))),
+    (r"(\d{3}0|\d0)'?s\b", decades),
     (r"(\d{1,3})/(\d{1,3})\b", slashed),
     (r#"(\d)'(\d\d?)\b"?"#, |m, _| Some(format!("{} foot {}", decimal(&m[1]), decimal(&m[2])))),
     (r"(NUM)(?:[-–](NUM))?(?:(-?)([A-Za-z°µ%¢€£][A-Za-z/²³]*)|(\^[23]\b|[²³]))?", measure),
@@ -97,7 +97,7 @@ fn is_digit(c: char) -> bool {
 }
 
 fn is_scale(word: &str) -> bool {
-    is_among("thousand million billion trillion", word)
+    is_among("thousand million billion trillion", &word.to_lowercase())
 }
 
 fn text<'a>(found: &'a Captures, group: usize) -> &'a str {
@@ -130,7 +130,7 @@ fn phone(found: &Captures, _: &Context) -> Option<String> {
 
 fn time(found: &Captures, context: &Context) -> Option<String> {
     let (hour, half) = (int(found, 1), text(found, 4));
-    if text(found, 2).is_empty() && half.is_empty() {
+    if (text(found, 2).is_empty() && half.is_empty()) || context.next == "ratio" {
         return None;
     }
     let has_half = !half.is_empty() || is_among("am pm a.m p.m", &context.next.to_lowercase());
@@ -171,6 +171,12 @@ fn price(found: &Captures, context: &Context) -> Option<String> {
     Some(format!("{said} {}", found.get(5).map_or("", |_| "per")))
 }
 
+/// "The 30s" are years, and "wait 30s" is not.
+fn decades(found: &Captures, context: &Context) -> Option<String> {
+    let is_age = is_among("the early mid late my your his her our their and or", &context.previous.to_lowercase());
+    (found[1].len() == 4 || is_age || context.word.core.contains('\'')).then(|| plural(&year(int(found, 1))))
+}
+
 fn slashed(found: &Captures, context: &Context) -> Option<String> {
     let (top, bottom) = (int(found, 1), int(found, 2));
     Some(if is_among("24/7 9/11 50/50 20/20", &found[0]) {
@@ -197,7 +203,14 @@ fn measure(found: &Captures, context: &Context) -> Option<String> {
     }
     let is_counted = (!suffix.is_empty() && hyphen.is_empty()) || unit(context.next, false).is_some();
     let is_year = |number: &str| number.len() == 4 && number.parse().is_ok_and(|n: u64| (1010..2100).contains(&n));
-    let are_years = !is_counted && is_year(first) && (last.is_empty() || last.len() == 2 || is_year(last));
+    let is_plural = is_among("people children men women feet", context.next)
+        || (context.next.ends_with('s') && context.next.len() > 4 && context.next.starts_with(char::is_lowercase));
+    let is_dated =
+        is_among("in since by until from of", &context.previous.to_lowercase()) || month(context.previous).is_some();
+    let are_years = !is_counted
+        && (is_dated || !is_plural)
+        && is_year(first)
+        && (last.is_empty() || last.len() == 2 || is_year(last));
     let name = |number: &str| match number.parse() {
         Ok(n) if are_years => year(n),
         Ok(n @ 1..=31) if month(context.previous).is_some() => ordinal(n),
@@ -212,6 +225,7 @@ fn measure(found: &Captures, context: &Context) -> Option<String> {
         "" => find("²=squared;^2=squared;³=cubed;^3=cubed", text(found, 5)).unwrap_or_default().into(),
         "x" if !is_alone || !context.word.in_equation => if is_alone { "times" } else { "by" }.into(),
         "s" if hyphen.is_empty() => if is_singular { "second" } else { "seconds" }.into(),
+        "k" if is_among("4 8 401", first) => spell(suffix),
         "k" | "M" | "bn" => find(SCALES, suffix)?.into(),
         _ => {
             unit(suffix, is_singular).unwrap_or_else(|| if suffix.len() == 1 { spell(suffix) } else { letters(suffix) })
