@@ -68,7 +68,8 @@ def test_talk_takes_text_and_explains_its_failures(server):
 )
 def test_a_bad_config_or_model_is_one_line(tmp_path, config, cause):
     (tmp_path / "bad.toml").write_text(config)
-    assert_one_line(run("serve", "--port", "0", "--config", tmp_path / "bad.toml"), cause)
+    # A first run would also log its downloads.
+    assert_one_line(run("serve", "--port", "0", "--config", tmp_path / "bad.toml", RUST_LOG="warn"), cause)
 
 
 def test_no_network_and_a_taken_port_are_one_line_each(server, tmp_path):
