@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::job::{Clause, Delivery, Ending, Job, Report, Timings, Voice};
+use super::job::{Clause, Delivery, Ending, Job, Report, Voice};
 use super::stage::{Codes, Kind, Product, Work};
 use crate::speech::{self, Clauses};
 
@@ -33,7 +33,7 @@ pub struct Course {
     /// The device time that it has had since its start or its latest audio.
     pub spent: Duration,
     tokens: u32,
-    timings: Timings,
+    first_token: Option<Duration>,
     speech: Option<Speech>,
 }
 
@@ -66,8 +66,7 @@ impl Course {
                 (FIRST_SOUND_DUE, Work::Write(reply))
             }
         };
-        let timings = Timings::default();
-        Ok((Self { submitted: now, allowance, spent: Duration::ZERO, tokens: 0, timings, speech }, work))
+        Ok((Self { submitted: now, allowance, spent: Duration::ZERO, tokens: 0, first_token: None, speech }, work))
     }
 
     pub fn speaks(&self) -> bool {
@@ -98,29 +97,23 @@ impl Course {
         }
         if let Product::Token(_) = product {
             self.tokens += 1;
-            self.timings.first_token.get_or_insert(age);
+            self.first_token.get_or_insert(age);
         }
         match (product, &mut self.speech) {
             (Product::Heard(transcript), _) => return last(Report::Heard(transcript)),
             (Product::TurnEnd(probability), _) => return last(Report::TurnEnd(probability)),
             (Product::Failed(cause), _) => return last(Report::Failed(cause)),
             (Product::Written(ending), None) => {
-                return last(Report::Finished(Ending { timings: self.timings, ..ending }));
+                return last(Report::Finished(Ending { first_token: self.first_token, ..ending }));
             }
             (Product::Token(text), None) if !text.is_empty() => next.reports.push(Report::Text(text)),
             (_, None) => {}
             (product, Some(speech)) => {
                 speech.take(product, now, &mut next);
                 speech.hand_on(&mut next);
-                if speech.talking.is_some() {
-                    self.timings.first_clause.get_or_insert(age);
-                }
-                if speech.runs_dry.is_some() {
-                    self.timings.first_audio.get_or_insert(age);
-                }
                 let is_idle = speech.talking.is_none() && speech.sounding.is_none();
                 if let Some(ending) = speech.ending.take_if(|_| is_idle) {
-                    next.reports.push(Report::Finished(Ending { timings: self.timings, ..ending }));
+                    next.reports.push(Report::Finished(Ending { first_token: self.first_token, ..ending }));
                     next.is_over = true;
                 }
             }

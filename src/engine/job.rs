@@ -112,7 +112,8 @@ pub struct Ending {
     /// The reply was cut short by `max_tokens` or the end of the context.
     pub out_of_tokens: bool,
     pub usage: Usage,
-    pub timings: Timings,
+    /// How long after its submission it had its first token.
+    pub first_token: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -121,14 +122,6 @@ pub struct Usage {
     /// The part of `input_tokens` that was already in the cache.
     pub cached_tokens: usize,
     pub output_tokens: usize,
-}
-
-/// How long after its submission a reply passed each stage for the first time.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Timings {
-    pub first_token: Option<Duration>,
-    pub first_clause: Option<Duration>,
-    pub first_audio: Option<Duration>,
 }
 
 /// What the loaded pipeline can do.

@@ -13,7 +13,7 @@ pub use echo::Echo;
 pub use encoding::Encoding;
 pub use file::{read_audio, wav_bytes};
 pub use mel::Mel;
-pub use resample::{Resampler, resample};
+pub use resample::{RATES, Resampler, resample};
 pub use vad::Vad;
 
 /// The sample rate that hearing and voice activity detection work at.

@@ -9,7 +9,7 @@ use std::ops::RangeInclusive;
 
 use super::MediaError;
 
-const RATES: RangeInclusive<u32> = 8_000..=192_000;
+pub const RATES: RangeInclusive<u32> = 8_000..=192_000;
 /// The filter's reach to each side, in samples of the lower rate. This much input is held back: 4 ms at most.
 const REACH: usize = 32;
 /// The filter's half-amplitude point as a share of the lower Nyquist frequency, where the stopband begins.

@@ -1,7 +1,7 @@
 //! Between the wire's audio formats and samples.
 
 use crate::config;
-use crate::media::{Encoding, MODEL_RATE, Resampler, resample, wav_bytes};
+use crate::media::{Encoding, MODEL_RATE, MediaError, RATES, Resampler, resample, wav_bytes};
 use crate::protocol::{Code, Codec, Error, InputFormat, OutputFormat};
 
 pub fn encoding(codec: Codec) -> Encoding {
@@ -24,10 +24,11 @@ pub fn input_format(session: InputFormat, codec: Option<Codec>, rate: Option<u32
 }
 
 pub fn check_rate(rate: u32) -> Result<(), Error> {
-    match rate {
-        8000..=192_000 => Ok(()),
-        _ => Err(Error::new(Code::UnsupportedAudioFormat, crate::media::MediaError::Rate(rate).to_string())),
-    }
+    if RATES.contains(&rate) { Ok(()) } else { Err(unsupported(MediaError::Rate(rate))) }
+}
+
+fn unsupported(cause: MediaError) -> Error {
+    Error::new(Code::UnsupportedAudioFormat, cause.to_string())
 }
 
 /// Samples at the format's own rate.
@@ -45,8 +46,7 @@ pub fn decode(bytes: &[u8], format: InputFormat, config: &config::Session) -> Re
 
 /// A whole recording, at the models' rate.
 pub fn decode_recording(bytes: &[u8], format: InputFormat, config: &config::Session) -> Result<Vec<f32>, Error> {
-    resample(&decode(bytes, format, config)?, format.rate, MODEL_RATE)
-        .map_err(|cause| Error::new(Code::UnsupportedAudioFormat, cause.to_string()))
+    resample(&decode(bytes, format, config)?, format.rate, MODEL_RATE).map_err(unsupported)
 }
 
 /// Converts one reply's audio, chunk by chunk.
@@ -59,8 +59,7 @@ pub struct Encoder {
 impl Encoder {
     pub fn new(voice_rate: u32, format: OutputFormat) -> Result<Self, Error> {
         let rate = format.rate.unwrap_or(voice_rate);
-        let resampler = Resampler::new(voice_rate, rate);
-        let resampler = resampler.map_err(|cause| Error::new(Code::UnsupportedAudioFormat, cause.to_string()))?;
+        let resampler = Resampler::new(voice_rate, rate).map_err(unsupported)?;
         Ok(Self { resampler, codec: format.codec, rate })
     }
 

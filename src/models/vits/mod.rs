@@ -20,6 +20,7 @@ use serde::Deserialize;
 use super::files::read_json;
 use super::hub::Checkpoint;
 use crate::compute::{Backend, Shape};
+use crate::media::RATES;
 use duration::DurationPredictor;
 use flow::Coupling;
 use onnx::Graph;
@@ -107,7 +108,7 @@ impl<B: Backend> Vits<B> {
         ensure!(card.num_speakers.unwrap_or(1) <= 1, "it has several speakers, and only voices with one can be used");
         let kind = card.phoneme_type.as_deref().unwrap_or("espeak");
         ensure!(kind.to_lowercase().ends_with("espeak"), "it reads {kind:?} phonemes, and only espeak's can be made");
-        ensure!((8000..=192_000).contains(&card.audio.sample_rate), "its sample rate is out of range");
+        ensure!(RATES.contains(&card.audio.sample_rate), "its sample rate is out of range");
         let graph = Graph::read(&checkpoint.file(&file)?)?;
         let text = TextEncoder::load(b, &graph)?;
         let known = |id: &u32| (*id as usize) < text.symbols;

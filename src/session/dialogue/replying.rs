@@ -249,7 +249,7 @@ impl Dialogue {
                     let engine::Usage { input_tokens, cached_tokens, output_tokens } = ending.usage;
                     response.usage = Usage { input_tokens, cached_tokens, output_tokens };
                     let Latency { heard, first_token, .. } = &mut response.latency;
-                    *first_token = heard.zip(ending.timings.first_token).map(|(heard, token)| heard + token);
+                    *first_token = heard.zip(ending.first_token).map(|(heard, token)| heard + token);
                     self.end_reply(
                         index,
                         if ending.out_of_tokens { ResponseStatus::OutOfTokens } else { ResponseStatus::Completed },
