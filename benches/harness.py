@@ -18,6 +18,8 @@ ROOT = Path(__file__).resolve().parents[1]
 PEERS = ROOT / "target/peers"
 LLAMA = PEERS / "llama/build/bin"
 ANTIPHON = ROOT / "target/release/antiphon"
+# Another build of the server can be measured with this build's load driver.
+SERVER = Path(os.environ.get("ANTIPHON_BINARY") or ANTIPHON)
 CONFIG = PEERS / "antiphon.toml"
 # Both sides are given this many.
 THREADS = int(os.environ.get("THREADS") or len(os.sched_getaffinity(0)))
@@ -53,7 +55,7 @@ def serving(command: Callable[[int], list[object]]) -> Iterator[tuple[int, int]]
 
 
 def antiphon(port: int) -> list[object]:
-    return [ANTIPHON, "serve", "--config", CONFIG, "--port", port]
+    return [SERVER, "serve", "--config", CONFIG, "--port", port]
 
 
 def report(figure: str, peer: str, pairs: list[tuple[float, float]]) -> None:

@@ -62,7 +62,7 @@ DEVICE float activate(int activation, float a, float b) {
 struct Output {
     float* values;
     const float* bias;
-    // Null, or already moved to its first row.
+    // Null, or a tensor whose rows line up with the output's.
     const float* skip;
     int rows, cols, activation, accumulate;
 };
@@ -83,9 +83,14 @@ DEVICE void finish(const Output& out, int row, int tile, int place, float first,
     if (!is_gated) store(out, row, tile * TILE + place + 8, activate(out.activation, second, 0.0f));
 }
 
-// One row of a step. A row that only pads a batch has a length of zero.
+// Where an output row of a convolution finds its first tap among the staged rows, and its row of the skip tensor.
+struct Sources {
+    int staged, skip;
+};
+
+// One row of a step. A row that only pads a batch has a length of zero. It sees no position before `first_seen`.
 struct Row {
-    int position, length, first_page;
+    int position, length, first_page, first_seen;
 };
 
 // The rows of one sequence.

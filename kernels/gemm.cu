@@ -16,7 +16,9 @@ struct Operands {
     const float* scales;
     const uint4* weights;
     const uint4* steps;
-    int tiles, blocks, taps, stride, dilation;
+    // Null if each output row has the staged row and the skip row of its own number.
+    const Sources* sources;
+    int tiles, blocks, taps, dilation;
 };
 
 // A block of threads computes a square of `SIDE`, and a warp `SIDE / 2` rows by 32 outputs of that.
@@ -31,6 +33,12 @@ DEVICE void gemm(const Operands& in, const Output& out) {
     const bool has_work = top + warp_top < out.rows && first_tile + warp_left / TILE < in.tiles;
 
     // Past an edge the last row or tile is read again, and its sums are not stored.
+    int first_taps[SIDE * 8 / THREADS];
+#pragma unroll
+    for (int turn = 0; turn < SIDE * 8 / THREADS; turn++) {
+        const int row = min(top + turn * (THREADS / 8) + static_cast<int>(threadIdx.x) / 8, out.rows - 1);
+        first_taps[turn] = in.sources ? in.sources[row].staged : row;
+    }
     const auto fetch = [&](int k) {
         if (k < depth) {
             GemmStage<INT8, SIDE>& stage = stages[k % STAGES];
@@ -38,7 +46,7 @@ DEVICE void gemm(const Operands& in, const Output& out) {
 #pragma unroll
             for (int turn = 0; turn < SIDE * 8 / THREADS; turn++) {
                 const int row = turn * (THREADS / 8) + threadIdx.x / 8, chunk = threadIdx.x % 8;
-                const size_t source = min(top + row, out.rows - 1) * in.stride + tap * in.dilation;
+                const size_t source = first_taps[turn] + tap * in.dilation;
                 copy_async(&stage.inputs[swizzled<8>(row, chunk)], in.staged + (source * in.blocks + block) * BLOCK + chunk * 8);
             }
             const auto run = [&](int tile) { return static_cast<size_t>(min(first_tile + tile, in.tiles - 1)) * depth + k; };
@@ -102,22 +110,25 @@ DEVICE void gemm(const Operands& in, const Output& out) {
     for (int m = 0; m < 2 * DOWN; m++) {
         const int row = top + warp_top + 8 * m + group;
         if (row >= out.rows) continue;
-        const float scale = in.scales ? in.scales[row * in.stride] : 1.0f;
+        const Sources sources = in.sources ? in.sources[row] : Sources{row, row};
+        const float scale = in.scales ? in.scales[sources.staged] : 1.0f;
+        Output own = out;
+        if (out.skip) own.skip += static_cast<long long>(sources.skip - row) * out.cols;
 #pragma unroll
         for (int n = 0; n < 4; n++) {
             const int tile = first_tile + warp_left / TILE + n / 2, at = m % 2 * 2 + n % 2;
             const float first = sums[m / 2][n / 2 * 2][at], second = sums[m / 2][n / 2 * 2 + 1][at];
-            if (tile < in.tiles) finish(out, row, tile, 2 * place + n % 2, scale * first, scale * second);
+            if (tile < in.tiles) finish(own, row, tile, 2 * place + n % 2, scale * first, scale * second);
         }
     }
 }
 
 #define GEMM(name, INT8, SIDE)                                                                                       \
-    KERNEL(2 * SIDE, INT8 ? 1 : 2)                                                                                              \
-    name(const half* staged, const float* scales, const uint4* weights, const uint4* steps, int tiles, int blocks,   \
-         int taps, int stride, int dilation, float* values, const float* bias, const float* skip, int rows, int cols, \
-         int activation, int accumulate) {                                                                           \
-        gemm<INT8, SIDE>({staged, scales, weights, steps, tiles, blocks, taps, stride, dilation},                    \
+    KERNEL(2 * SIDE, INT8 ? 1 : 2)                                                                                   \
+    name(const half* staged, const float* scales, const uint4* weights, const uint4* steps, const Sources* sources,  \
+         int tiles, int blocks, int taps, int dilation, float* values, const float* bias, const float* skip,         \
+         int rows, int cols, int activation, int accumulate) {                                                       \
+        gemm<INT8, SIDE>({staged, scales, weights, steps, sources, tiles, blocks, taps, dilation},                   \
                          {values, bias, skip, rows, cols, activation, accumulate});                                  \
     }
 

@@ -53,15 +53,34 @@ norm_heads(float* x, int rows, int cols, const float* weight, int heads, int dim
     for (int d = threadIdx.x % 32; d < dim; d += 32) x[d] = normalised(normaliser, d);
 }
 
+// One sequence of a convolution, with where it starts among the staged rows and in the output.
+struct ConvSpan {
+    int first_staged, first_out, first, rows, valid_start, valid_end, skip;
+};
+
 // Makes the left operand of a GEMM: rows of halves, padded to whole blocks, with zeros for rows that are not valid.
 // Any norm and leaky ReLU happen on the way. With `scales`, each row is first brought within a half's range.
+// With `spans` it also fills in `sources`, and without them each row is its own.
 KERNEL(ROW_THREADS, 1)
-stage_rows(const float* x, int cols, int first, int valid_start, int valid_end, float leak, const float* weight,
-           const float* bias, float epsilon, int for_int8, unsigned* staged, float* scales, int rows) {
+stage_rows(const float* x, int cols, const ConvSpan* spans, int span_count, int stride, Sources* sources, float leak,
+           const float* weight, const float* bias, float epsilon, int for_int8, unsigned* staged, float* scales, int rows) {
     const int row = warp_row(), lane = threadIdx.x % 32, blocks = (cols + BLOCK - 1) / BLOCK;
     if (row >= rows) return;
-    const int width = first + row >= valid_start && first + row < valid_end ? cols : 0;
-    const float* source = x + static_cast<size_t>(width ? first + row : 0) * cols;
+    int input = row, width = cols;
+    if (spans) {
+        int low = 0;
+        for (int high = span_count; high - low > 1;) {
+            const int middle = (low + high) / 2;
+            if (spans[middle].first_staged <= row) low = middle;
+            else high = middle;
+        }
+        const ConvSpan span = spans[low];
+        const int offset = row - span.first_staged, own = offset / stride;
+        if (lane == 0 && offset % stride == 0 && own < span.rows) sources[span.first_out + own] = {row, span.skip + own};
+        input = span.first + offset;
+        if (input < span.valid_start || input >= span.valid_end) input = 0, width = 0;
+    }
+    const float* source = x + static_cast<size_t>(input) * cols;
     const Normaliser normaliser = weight && width ? measure(source, cols, weight, bias, epsilon) : Normaliser{};
     float inverse = 1.0f;
     if (scales) {
@@ -103,4 +122,47 @@ gather_rows(const float* x, const int* rows, int cols, float* out, int accumulat
     const float* from = x + static_cast<size_t>(rows[blockIdx.x]) * cols;
     float* to = out + static_cast<size_t>(blockIdx.x) * cols;
     for (int col = threadIdx.x; col < cols; col += ROW_THREADS) to[col] = accumulate ? to[col] + from[col] : from[col];
+}
+
+KERNEL(ROW_THREADS, 1)
+scatter_rows(const float* x, const int* rows, int cols, float* out) {
+    const float* from = x + static_cast<size_t>(blockIdx.x) * cols;
+    float* to = out + static_cast<size_t>(rows[blockIdx.x]) * cols;
+    for (int col = threadIdx.x; col < cols; col += ROW_THREADS) to[col] = from[col];
+}
+
+// The grid's second dimension goes across the columns.
+KERNEL(ROW_THREADS, 1)
+sum_rows(const float* x, const int* rows, int terms, int cols, float* out) {
+    const int col = blockIdx.y * ROW_THREADS + threadIdx.x;
+    if (col >= cols) return;
+    float sum = 0.0f;
+#pragma unroll 8
+    for (int term = 0; term < terms; term++) sum += x[static_cast<size_t>(rows[blockIdx.x * terms + term]) * cols + col];
+    out[static_cast<size_t>(blockIdx.x) * cols + col] = sum;
+}
+
+// One sequence's new rows, with where they start in the input and where its rows start in the output.
+struct CarrySpan {
+    int first, first_out, rows, slot, is_new;
+};
+
+// Writes the `kept` rows of each sequence's slot and then its new rows, and leaves the last `kept` of those in the
+// slot. The grid's second dimension is the sequence.
+KERNEL(ROW_THREADS, 1)
+carry_rows(const float* x, int cols, const CarrySpan* spans, int kept, float* slots, float* out) {
+    const CarrySpan span = spans[blockIdx.y];
+    const int row = warp_row();
+    if (row >= span.rows) return;
+    const auto at = [&](int index) { return static_cast<size_t>(index) * cols; };
+    x += at(span.first), out += at(span.first_out), slots += at(span.slot * kept);
+    for (int col = threadIdx.x % 32; col < cols; col += 32) {
+        out[at(kept + row) + col] = x[at(row) + col];
+        // A kept row moves up by the number of new rows, so one thread takes all those that replace one another.
+        const auto joined = [&](int index) { return index >= kept ? x[at(index - kept) + col] : span.is_new ? 0.0f : slots[at(index) + col]; };
+        for (int old = row; old < kept; old += span.rows) {
+            out[at(old) + col] = joined(old);
+            slots[at(old) + col] = joined(old + span.rows);
+        }
+    }
 }

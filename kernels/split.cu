@@ -62,9 +62,10 @@ DEVICE void split(const Attention& in, const Row* rows, const Relative& relative
         for (int h = 0; h < TOGETHER; h++) {
             float weight = 0.0f;
             if (h < live) {
-                const float score = lane < tokens ? scores[h] : LOWEST;
+                const bool is_seen = lane < tokens && index * PAGE + lane >= row.first_seen;
+                const float score = is_seen ? scores[h] : LOWEST;
                 const float new_top = fmaxf(top[h], warp_max(score)), fade = exp2f(top[h] - new_top);
-                weight = exp2f(score - new_top);
+                weight = is_seen ? exp2f(score - new_top) : 0.0f;
                 top[h] = new_top;
                 total[h] = total[h] * fade + weight;
 #pragma unroll

@@ -1,7 +1,7 @@
 //! Antiphon holds live voice and video conversations with open models, for many callers at once.
 //!
 //! The product is the `antiphon` binary, so this library exports only [`run`]. Imports point one way:
-//! `cli`, `server`, `session`, `engine`, `models`, `compute`. `config`, `metrics`, `protocol`, `functions`, `media`, `speech` and `text`
+//! `cli`, `server`, `session`, `engine`, `models`, `compute`. `config`, `metrics`, `protocol`, `functions`, `media`, `pool`, `speech` and `text`
 //! are leaves, but for the pictures and tools that `protocol` takes from `media` and `functions`,
 //! and `client`, `bench` and `eval` reach a server only by the wire.
 //! `docs/architecture.md` follows a turn through them.
@@ -24,6 +24,7 @@ pub mod fuzzing;
 mod media;
 mod metrics;
 mod models;
+mod pool;
 mod protocol;
 mod server;
 mod session;

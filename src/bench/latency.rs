@@ -1,5 +1,6 @@
 //! How long a caller waits for the first sound of an answer.
 
+use std::cell::Cell;
 use std::fmt;
 
 use anyhow::{Context, Result};
@@ -28,6 +29,7 @@ pub struct Plan {
 #[derive(Serialize)]
 pub struct Report {
     measured_from: &'static str,
+    random_weights: bool,
     callers: usize,
     first_audio_ms: Spread,
     first_sound_ms: Spread,
@@ -47,6 +49,7 @@ struct Turn {
 
 /// Each turn is a session of its own, so none gains from the one before.
 pub async fn run(plan: &Plan) -> Result<Report> {
+    let is_random = &Cell::new(false);
     let caller = |caller: usize| async move {
         let mut turns = Vec::new();
         for question in plan.questions.iter().cycle().skip(caller).take(plan.turns) {
@@ -54,6 +57,7 @@ pub async fn run(plan: &Plan) -> Result<Report> {
             let session =
                 json!({"instructions": INSTRUCTIONS, "max_output_tokens": MAX_TOKENS, "audio": transcription});
             let mut connection = plan.server.connect(session, plan.detection.wire()).await?;
+            is_random.set(connection.has_random_weights);
             let Answer { heard, text: reply, asked, player, .. } =
                 connection.ask_in_real_time(question, plan.detection == Detection::Commit).await?;
             let [first_audio_ms, first_sound_ms] =
@@ -68,6 +72,7 @@ pub async fn run(plan: &Plan) -> Result<Report> {
     };
     Ok(Report {
         measured_from: if plan.detection == Detection::Commit { "commit" } else { "end of speech" },
+        random_weights: is_random.get(),
         callers: plan.callers,
         first_audio_ms: spread(|turn| turn.first_audio_ms)?,
         first_sound_ms: spread(|turn| turn.first_sound_ms)?,
@@ -79,6 +84,9 @@ pub async fn run(plan: &Plan) -> Result<Report> {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (turns, from) = (self.turns.len(), self.measured_from);
+        if self.random_weights {
+            writeln!(f, "The server has random weights.")?;
+        }
         writeln!(f, "{turns} turns, {} at a time; {} had no sound", self.callers, turns - self.first_sound_ms.count)?;
         writeln!(f, "{from} to first audio: {}", self.first_audio_ms)?;
         writeln!(f, "{from} to first sound: {}", self.first_sound_ms)?;

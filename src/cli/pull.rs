@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use crate::config::Config;
-use crate::models::hub::Checkpoint;
-use crate::models::pull;
+use crate::models::architecture::Part;
+use crate::models::registry;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -16,22 +16,17 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let Config { hearing, thinker, remote, talker, .. } = Config::load(args.config.as_deref())?;
-    // Every name is tried before the first large download.
-    let open_if =
-        |is_used: bool, key: &'static str, name: &str| is_used.then(|| Checkpoint::open(name).context(key)).transpose();
-    let hearing = Checkpoint::open(&hearing.model).context("hearing.model")?;
-    // A thinker's own voices are in its files.
-    let has_voices = thinker.enabled && talker.enabled && talker.model != thinker.model;
-    let voices = open_if(has_voices, "talker.model", &talker.model)?;
-    let thinker = open_if(thinker.enabled && !remote.is_used(), "thinker.model", &thinker.model)?;
-    if let Some(voices) = voices {
-        talker.voices.iter().try_for_each(|voice| report(voice, pull::voice(&voices, voice)))?;
+    let config = Config::load(args.config.as_deref())?;
+    let components = registry::components(&config)?;
+    for (index, component) in components.iter().enumerate() {
+        let name = component.name();
+        component.pull().with_context(|| format!("cannot pull {name}"))?;
+        if components[index + 1..].iter().all(|later| later.name() != name) {
+            // A voice is known by its own name, not by that of the collection.
+            let is_voices = component.part == Part::Synthesiser;
+            let names = if is_voices { &config.talker.voices[..] } else { &[name.into()] };
+            names.iter().for_each(|name| println!("{name} is ready"));
+        }
     }
-    report(hearing.name(), pull::hearing(&hearing))?;
-    thinker.map_or(Ok(()), |thinker| report(thinker.name(), pull::thinker(&thinker)))
-}
-
-fn report(name: &str, pulled: Result<()>) -> Result<()> {
-    pulled.with_context(|| format!("cannot pull {name}")).map(|()| println!("{name} is ready"))
+    Ok(())
 }

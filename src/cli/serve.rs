@@ -29,6 +29,9 @@ pub struct Args {
     /// The thinker: a Hugging Face id or a folder, or the endpoint's name for it
     #[arg(long, value_name = "NAME")]
     thinker_model: Option<String>,
+    /// Make each model from its config.json alone, to measure speed and memory with no large download
+    #[arg(long)]
+    random_weights: bool,
     /// A TOML file of settings; configs/default.toml explains each
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -54,6 +57,7 @@ fn effective(args: Args) -> anyhow::Result<Config> {
     config.server.allow_anonymous |= args.allow_anonymous;
     config.server.log_format = args.log_format.unwrap_or(config.server.log_format);
     config.compute.device = args.device.unwrap_or(config.compute.device);
+    config.compute.random_weights |= args.random_weights;
     config.thinker.model = args.thinker_model.unwrap_or(config.thinker.model);
     if let Some(url) = args.thinker_url {
         config.remote.url = url;

@@ -47,8 +47,14 @@ impl Reply {
 
 impl Call {
     pub fn new(connection: Connection) -> Self {
-        let (played, queue, replies, turn_ends) = Default::default();
-        Self { connection, start: Instant::now(), played, queue, replies, turn_ends }
+        Self {
+            connection,
+            start: Instant::now(),
+            played: Vec::new(),
+            queue: VecDeque::new(),
+            replies: Vec::new(),
+            turn_ends: Vec::new(),
+        }
     }
 
     pub fn now(&self) -> usize {

@@ -18,6 +18,7 @@ use tokio_tungstenite::tungstenite::{Error, Message};
 use tokio_tungstenite::{MaybeTlsStream, WebSocketStream};
 
 use crate::media::{Encoding, Picture};
+use crate::protocol::RANDOM_WEIGHTS;
 pub use call::{Call, PACKET};
 pub use player::Player;
 pub use screening::{FRAME_RATE, Screening};
@@ -38,7 +39,11 @@ pub struct Server {
     pub api_key: Option<String>,
 }
 
-pub struct Connection(WebSocketStream<MaybeTlsStream<TcpStream>>);
+pub struct Connection {
+    socket: WebSocketStream<MaybeTlsStream<TcpStream>>,
+    /// Known once the session has been set up.
+    pub has_random_weights: bool,
+}
 
 impl Server {
     /// Without the parts that may hold a secret, for a report that is passed on.
@@ -64,7 +69,8 @@ impl Server {
             }
             connected => connected.map_err(anyhow::Error::from).and_then(|result| Ok(result?)),
         };
-        Ok(Connection(connected.with_context(|| format!("cannot connect to {url}; is a server running there?"))?.0))
+        let (socket, _) = connected.with_context(|| format!("cannot connect to {url}; is a server running there?"))?;
+        Ok(Connection { socket, has_random_weights: false })
     }
 
     /// Opens a session, and waits until these settings are in force. `turn_detection` may be null.
@@ -74,14 +80,19 @@ impl Server {
         session["audio"]["input"]["turn_detection"] = turn_detection;
         // A refusal is followed by a close, so the reason has to be read even if this can no longer be sent.
         let sent = connection.send(json!({"type": "session.update", "session": session})).await;
-        while connection.expect().await?["type"] != "session.updated" {}
+        let mut event = connection.expect().await?;
+        while event["type"] != "session.updated" {
+            event = connection.expect().await?;
+        }
+        connection.has_random_weights =
+            event["session"]["model"].as_str().is_some_and(|name| name.ends_with(RANDOM_WEIGHTS));
         sent.map(|()| connection)
     }
 }
 
 impl Connection {
     pub async fn send(&mut self, event: Value) -> Result<()> {
-        let sent = tokio::time::timeout(PATIENCE, self.0.send(Message::text(event.to_string()))).await;
+        let sent = tokio::time::timeout(PATIENCE, self.socket.send(Message::text(event.to_string()))).await;
         sent.context("the server has stopped reading")?.context("the connection broke")
     }
 
@@ -94,7 +105,7 @@ impl Connection {
 
     /// The server may have closed its side already.
     pub async fn hang_up(mut self) {
-        tokio::time::timeout(Duration::from_secs(1), self.0.close(None)).await.ok();
+        tokio::time::timeout(Duration::from_secs(1), self.socket.close(None)).await.ok();
     }
 
     pub async fn commit_and_ask(&mut self) -> Result<()> {
@@ -110,7 +121,9 @@ impl Connection {
     /// The next event, unless `deadline` comes first.
     pub async fn next_event(&mut self, deadline: Instant) -> Result<Option<Value>> {
         loop {
-            let Ok(message) = tokio::time::timeout_at(deadline.into(), self.0.next()).await else { return Ok(None) };
+            let Ok(message) = tokio::time::timeout_at(deadline.into(), self.socket.next()).await else {
+                return Ok(None);
+            };
             match message.transpose().context("the connection broke")? {
                 Some(Message::Text(text)) => {
                     return serde_json::from_str(&text).map(Some).context("the server sent something that is not JSON");

@@ -47,8 +47,8 @@ impl Connection {
     }
 
     async fn listen(&mut self, asked: Instant, sends_silence: bool) -> Result<Answer> {
-        let (heard, text, audio, player) = Default::default();
-        let mut answer = Answer { heard, text, audio, asked, player };
+        let mut answer =
+            Answer { heard: String::new(), text: String::new(), audio: Vec::new(), asked, player: Player::default() };
         let (mut next_packet, mut last_event) = (asked + length(PACKET), Instant::now());
         loop {
             match self.receive(if sends_silence { next_packet } else { last_event + PATIENCE }).await? {

@@ -12,10 +12,13 @@
 pub mod allocations;
 mod cpu;
 mod cuda;
+pub mod heap;
 mod host;
 mod ops;
 mod pages;
 mod reference;
+mod rounding;
+mod sampling;
 mod scalar;
 #[cfg(test)]
 mod tests;
@@ -28,6 +31,7 @@ pub use cuda::{Cuda, CudaError, Gpu, exit_past_driver};
 pub use ops::*;
 pub use pages::{Layout, PAGE_TOKENS, PageTable, Pages};
 pub use reference::Reference;
+pub use sampling::{Sampled, Samples, SamplingParams, TokenMask};
 
 /// One device's memory and operations. Its types are opaque, so that they can live on a GPU.
 ///
@@ -43,6 +47,8 @@ pub trait Backend: Sized + Send + 'static {
     type Kv: Send;
     /// A [`Layout`] on the device.
     type Batch: Default + Send;
+    /// [`SamplingParams`] on the device, and what has been chosen by them.
+    type Sampler: Default + Send;
 
     fn write(&mut self, values: &[f32], cols: usize, out: &mut Self::Tensor);
     /// Replaces whole rows.
@@ -54,13 +60,31 @@ pub trait Backend: Sized + Send + 'static {
     /// At most [`MAX_EXPERTS`], each with one tap and whole blocks of [`QUANT_BLOCK`] inputs.
     fn experts(&mut self, matrices: Vec<Self::Matrix>) -> Self::Experts;
     fn kv(&mut self, shape: KvShape, pages: usize) -> Self::Kv;
+    /// Makes it at least this large, and keeps what it holds.
+    fn grow_kv(&mut self, kv: &mut Self::Kv, pages: usize);
     fn copy_page(&mut self, kv: &mut Self::Kv, from: u32, to: u32);
 
     /// Looks up rows of a matrix's weights, so that tied embeddings are stored once.
     fn embed(&mut self, table: &Self::Matrix, rows: &Self::Indices, out: &mut Self::Tensor);
     /// Copies rows of `x` to `out`, or adds them to it.
     fn gather(&mut self, x: &Self::Tensor, rows: &Self::Indices, out: &mut Self::Tensor, accumulate: bool);
-    /// Convolves along the rows.
+    /// Copies each row of `x` to the indexed row of `out`. No index may come twice. It cannot be part of a graph.
+    fn scatter(&mut self, x: &Self::Tensor, rows: &Self::Indices, out: &mut Self::Tensor);
+    /// Each row of `out` is the sum of the next `terms` indexed rows of `x`. It cannot be part of a graph, but a graph
+    /// may read its result.
+    fn sum_rows(&mut self, x: &Self::Tensor, rows: &Self::Indices, terms: usize, out: &mut Self::Tensor);
+    /// Carries a streaming convolution's input from step to step. `x` stacks each sequence's new rows, and `slots` has
+    /// `kept` rows for each slot. `out` stacks each sequence's kept rows and then its new ones, of which the last `kept`
+    /// stay in its slot. It cannot be part of a graph.
+    fn carry(
+        &mut self,
+        x: &Self::Tensor,
+        spans: &[CarrySpan],
+        kept: usize,
+        slots: &mut Self::Tensor,
+        out: &mut Self::Tensor,
+    );
+    /// Convolves along the rows of each span, at the same cost in launches for any number of them.
     fn conv(
         &mut self,
         x: &Self::Tensor,
@@ -109,10 +133,26 @@ pub trait Backend: Sized + Send + 'static {
         kv: &Self::Kv,
         out: &mut Self::Tensor,
     );
-    /// Chooses a token for each row of `logits`.
-    fn pick<'a>(&mut self, logits: &Self::Tensor, rules: impl Iterator<Item = Pick<'a>>, out: &mut Vec<Picked>);
-    /// The log-probabilities of `tokens` in one row of `logits`.
-    fn log_probs(&mut self, logits: &Self::Tensor, row: usize, tokens: &[u32], out: &mut Vec<f32>);
+    /// Chooses a token for each row of `logits`, with one wait for the device.
+    fn sample<'a>(&mut self, logits: &Self::Tensor, rules: impl Iterator<Item = SamplingParams<'a>>, out: &mut Samples);
+    /// For tokens that depend on one another within a step. `rules` has one for each row, in each of `rounds` in turn.
+    fn write_sampler<'a>(
+        &mut self,
+        rules: impl Iterator<Item = SamplingParams<'a>>,
+        rounds: usize,
+        out: &mut Self::Sampler,
+    );
+    /// Chooses one round's tokens with no wait. `rows` gets each plus `first_row`, to look up its embedding by.
+    fn draw(
+        &mut self,
+        logits: &Self::Tensor,
+        sampler: &mut Self::Sampler,
+        round: usize,
+        first_row: u32,
+        rows: &mut Self::Indices,
+    );
+    /// The tokens of every round in turn, once all have been drawn.
+    fn read_samples(&mut self, sampler: &Self::Sampler, out: &mut Samples);
     /// Passes one column of `x` backwards through a rational-quadratic spline on `[-bound, bound]`. Each row of
     /// `knots` holds that row's raw bin widths, bin heights and inner slopes.
     fn invert_spline(&mut self, knots: &Self::Tensor, bound: f32, x: &mut Self::Tensor, col: usize);
@@ -122,6 +162,14 @@ pub trait Backend: Sized + Send + 'static {
     /// `x + height * sin(frequency * x)²` (Ziyin et al., <https://arxiv.org/abs/2006.08195>). `waves` has a row of each
     /// column's frequency, and a row of heights.
     fn snake(&mut self, x: &Self::Tensor, waves: &Self::Tensor, out: &mut Self::Tensor);
+
+    /// Queues a copy of `x` for [`Self::finish_read`], so that one wait covers both it and the rest of the step.
+    fn begin_read(&mut self, _x: &Self::Tensor) {}
+
+    /// `x` is that of the latest [`Self::begin_read`], and has not changed since.
+    fn finish_read(&mut self, x: &Self::Tensor, out: &mut Vec<f32>) {
+        self.read(x, out);
+    }
 
     /// The name of its int8 format, if it can save and restore matrices in it.
     fn packing(&self) -> Option<String> {
@@ -137,13 +185,14 @@ pub trait Backend: Sized + Send + 'static {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    /// A step is over, and the next may come from another thread. After a fault, its results are nonsense.
-    fn rest(&mut self) -> Result<(), Fault> {
+    /// A step is over, and the next may come from another thread. After a fault, its results are nonsense. It waits
+    /// only if work has been queued since the last read.
+    fn synchronize(&mut self) -> Result<(), Fault> {
         Ok(())
     }
 
     /// Another handle on the same memory, if the device can do the work of several at once.
-    fn sibling(&self, _can_wait: bool) -> Result<Option<Self>, Fault> {
+    fn new_stream(&self, _can_wait: bool) -> Result<Option<Self>, Fault> {
         Ok(None)
     }
 
@@ -157,9 +206,9 @@ pub trait Backend: Sized + Send + 'static {
         None
     }
 
-    /// A step that `is_repeated` comes again with other values, so a device may record and replay it. It must work on
-    /// each row by itself, make all the tensors that it reads, and neither write to the device nor read from it.
-    fn repeated(&mut self, _is_repeated: bool, step: impl FnOnce(&mut Self)) {
+    /// With `is_graph`, the step will come again with other values, so a device may record and replay it. It must work
+    /// on each row by itself, make all the tensors that it reads, and neither write to the device nor read from it.
+    fn graph(&mut self, _is_graph: bool, step: impl FnOnce(&mut Self)) {
         step(self);
     }
 
@@ -177,7 +226,7 @@ pub trait Backend: Sized + Send + 'static {
     }
 
     fn linear(&mut self, x: &Self::Tensor, matrix: &Self::Matrix, out: &mut Self::Tensor, merge: Merge<Self::Tensor>) {
-        self.conv(x, matrix, &Conv::same(x.rows(), 1, 1), out, merge);
+        self.conv(x, matrix, &Conv::over(&[ConvSpan::same(0..x.rows(), 1, 1)]), out, merge);
     }
 
     fn tensor(&mut self, values: &[f32], cols: usize) -> Self::Tensor {
@@ -205,7 +254,7 @@ pub struct Fault {
 pub trait Instrument: Backend {
     /// How far its rounding may take a result, by [`twins::distance`].
     const TOLERANCE: f32;
-    /// Int8 weights are multiplied by int8 inputs.
+    /// Integer weights are multiplied by integer inputs, and attention is in 16-bit integers, not f16.
     const ROUNDS_INPUTS: bool;
     /// The name and bytes of a weight that is not int8.
     const FULL_PRECISION: (&str, usize) = ("f32", 4);
@@ -214,10 +263,25 @@ pub trait Instrument: Backend {
     fn breadth(&self) -> usize {
         1
     }
+
+    /// What it has asked of its driver so far, if it has one.
+    #[cfg(any(test, fuzzing))]
+    fn driver_calls(&self) -> Option<DriverCalls> {
+        None
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct DriverCalls {
+    /// Kernels, those within graphs too, and copies.
+    pub launches: usize,
+    pub waits: usize,
+    /// Those that were built.
+    pub graphs: usize,
 }
 
 /// The two limits that a device's speed is measured against.
-pub trait Limits: Backend {
+pub trait Peaks: Backend {
     type Stock;
 
     fn stock(&mut self, bytes: usize) -> Self::Stock;

@@ -9,8 +9,18 @@ pub const QUANT_BLOCK: usize = 64;
 pub enum Precision {
     /// Weights are quantised when loaded. A CPU also quantises activations as they are multiplied.
     Int8,
+    /// A CPU rounds weights and activations to 16-bit integers, which it multiplies at twice the rate of f32, with an
+    /// error about 70 dB down. A layer with one output stays `F32`, which is then quicker. A GPU treats all as `F32`.
+    Int16,
     /// A GPU keeps such weights in f16.
     F32,
+}
+
+impl Precision {
+    /// For layers whose int8 rounding could be heard.
+    pub fn at_least_int16(self) -> Self {
+        if self == Self::Int8 { Self::Int16 } else { self }
+    }
 }
 
 /// A layer as a checkpoint gives it.
@@ -80,23 +90,55 @@ impl Activation {
     }
 }
 
-/// Tap `t` of output row `r` reads input row `first + r * stride + t * dilation`.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Conv {
-    pub first: isize,
-    pub rows: usize,
+/// A convolution along the rows of one or more sequences. Their outputs are stacked in the order of `spans`.
+#[derive(Clone, Copy, Debug)]
+pub struct Conv<'a> {
+    pub spans: &'a [ConvSpan],
     pub stride: usize,
     pub dilation: usize,
-    /// Input rows outside this range read as zeros.
-    pub valid: Range<usize>,
     /// Multiplies negative inputs: a leaky ReLU before the convolution, or none at 1.
     pub leak: f32,
 }
 
-impl Conv {
-    /// Zero-padded, so that there are as many outputs as inputs.
-    pub fn same(rows: usize, taps: usize, dilation: usize) -> Self {
-        Self { first: -(((taps - 1) / 2 * dilation) as isize), rows, stride: 1, dilation, valid: 0..rows, leak: 1.0 }
+impl<'a> Conv<'a> {
+    /// With no stride, dilation or leak.
+    pub fn over(spans: &'a [ConvSpan]) -> Self {
+        Self { spans, stride: 1, dilation: 1, leak: 1.0 }
+    }
+
+    /// Of the output.
+    pub fn rows(&self) -> usize {
+        self.spans.iter().map(|span| span.rows).sum()
+    }
+
+    /// Each span that has any rows, with its first row of the output.
+    pub fn placed(&self) -> impl Iterator<Item = (&'a ConvSpan, usize)> + use<'a> {
+        let spans = self.spans.iter().filter(|span| span.rows > 0);
+        spans.scan(0, |next, span| Some((span, std::mem::replace(next, *next + span.rows))))
+    }
+
+    /// How far the input reaches that `rows` neighbouring outputs read. There must be at least one.
+    pub fn extent(&self, rows: usize, taps: usize) -> usize {
+        (rows - 1) * self.stride + (taps - 1) * self.dilation + 1
+    }
+}
+
+/// One sequence of a [`Conv`]. Tap `t` of its output row `r` reads input row `first + r * stride + t * dilation`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ConvSpan {
+    pub first: isize,
+    pub rows: usize,
+    /// Input rows outside this range read as zeros.
+    pub valid: Range<usize>,
+    /// The row of [`Merge::skip`] that is added to its first output.
+    pub skip: usize,
+}
+
+impl ConvSpan {
+    /// Zero-padded, so that these rows of the input give as many outputs, to which the same rows of a skip are added.
+    pub fn same(rows: Range<usize>, taps: usize, dilation: usize) -> Self {
+        let first = rows.start.cast_signed() - ((taps - 1) / 2 * dilation).cast_signed();
+        Self { first, rows: rows.len(), skip: rows.start, valid: rows }
     }
 
     /// The input row at `offset` from the first, unless it reads as zeros.
@@ -105,12 +147,23 @@ impl Conv {
     }
 }
 
+/// One sequence of [`Backend::carry`](super::Backend::carry).
+#[derive(Clone, Copy, Debug)]
+pub struct CarrySpan {
+    /// Its new rows: at least one.
+    pub rows: usize,
+    /// No other sequence of the step may have the same.
+    pub slot: usize,
+    /// These are its first rows, so zeros come before them, whatever the slot holds.
+    pub is_new: bool,
+}
+
 /// What is added to a product after its activation.
 pub struct Merge<'a, T> {
     /// The output's own values.
     pub accumulate: bool,
-    /// Another tensor's, from the given row on.
-    pub skip: Option<(&'a T, usize)>,
+    /// Another tensor's, from each span's [`ConvSpan::skip`] on.
+    pub skip: Option<&'a T>,
 }
 
 impl<'a, T> Merge<'a, T> {
@@ -118,7 +171,7 @@ impl<'a, T> Merge<'a, T> {
     pub const ADD: Self = Self { accumulate: true, skip: None };
 
     pub fn plus(skip: &'a T) -> Self {
-        Self { accumulate: false, skip: Some((skip, 0)) }
+        Self { accumulate: false, skip: Some(skip) }
     }
 }
 
@@ -172,49 +225,4 @@ pub struct Attention<'a, T> {
     /// Embeddings added to the keys and to the values of nearby positions, one row for each distance from
     /// `-w` to `w` (Shaw et al., <https://arxiv.org/abs/1803.02155>).
     pub relative: Option<(&'a T, &'a T)>,
-}
-
-/// How to choose a token.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Pick<'a> {
-    /// Zero takes the likeliest token.
-    pub temperature: f32,
-    /// Uniform in `[0, 1)`.
-    pub draw: f32,
-    pub mask: Option<&'a TokenMask>,
-}
-
-impl Pick<'_> {
-    /// Sampling leaves out tokens that the model finds less likely than this share of its favourite. A small
-    /// model's long tail is noise, and unlike top-p this cut needs no sort.
-    pub const MIN_P: f32 = 0.05;
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Picked {
-    pub token: u32,
-    /// Before the mask and the temperature.
-    pub log_prob: f32,
-}
-
-/// The tokens that may be chosen, one bit each.
-#[derive(Clone, Debug)]
-pub struct TokenMask(Vec<u32>);
-
-impl TokenMask {
-    pub fn new(vocabulary: usize, allows: impl Fn(u32) -> bool) -> Self {
-        let mut words = vec![0; vocabulary.div_ceil(32)];
-        for token in (0..vocabulary).filter(|&token| allows(token as u32)) {
-            words[token / 32] |= 1 << (token % 32);
-        }
-        Self(words)
-    }
-
-    pub fn words(&self) -> &[u32] {
-        &self.0
-    }
-
-    pub fn allows(&self, token: usize) -> bool {
-        self.0[token / 32] >> (token % 32) & 1 == 1
-    }
 }

@@ -19,7 +19,12 @@ impl PageTable {
 
     /// The one sequence of a cache that is not shared out through [`Pages`].
     pub fn whole(len: usize) -> Self {
-        Self { pages: (0..len.div_ceil(PAGE_TOKENS) as u32).collect(), len }
+        Self::contiguous(0, len)
+    }
+
+    /// One of several in such a cache, each with a run of pages to itself.
+    pub fn contiguous(first_page: usize, len: usize) -> Self {
+        Self { pages: (first_page as u32..(first_page + len.div_ceil(PAGE_TOKENS)) as u32).collect(), len }
     }
 
     pub fn len(&self) -> usize {
@@ -90,12 +95,27 @@ impl Pages {
 
     pub fn truncate(&mut self, table: &mut PageTable, len: usize) {
         table.len = table.len.min(len);
-        for page in table.pages.drain(table.len.div_ceil(PAGE_TOKENS)..).rev() {
-            self.owners[page as usize] -= 1;
-            if self.owners[page as usize] == 0 {
-                self.free.push(page);
-            }
+        table.pages.drain(table.len.div_ceil(PAGE_TOKENS)..).rev().for_each(|page| self.release(page));
+    }
+
+    /// Frees the whole pages before the last `tokens`. What is left is then numbered from zero.
+    pub fn keep_last(&mut self, table: &mut PageTable, tokens: usize) {
+        let count = table.len.saturating_sub(tokens) / PAGE_TOKENS;
+        table.len -= count * PAGE_TOKENS;
+        table.pages.drain(..count).for_each(|page| self.release(page));
+    }
+
+    fn release(&mut self, page: u32) {
+        self.owners[page as usize] -= 1;
+        if self.owners[page as usize] == 0 {
+            self.free.push(page);
         }
+    }
+
+    /// Follows a cache that has grown to `count` pages.
+    pub fn grow(&mut self, count: usize) {
+        self.free.splice(..0, (self.owners.len() as u32..count as u32).rev());
+        self.owners.resize(count, 0);
     }
 
     pub fn count(&self) -> usize {
@@ -112,6 +132,8 @@ impl Pages {
 pub struct Layout {
     spans: Vec<Span>,
     pages: Vec<u32>,
+    /// A sliding window, for causal attention: each row sees only this many positions, which end with its own.
+    pub window: Option<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -159,6 +181,11 @@ impl Layout {
         self.rows() == self.spans.len()
     }
 
+    /// The first position that a row attends to.
+    pub fn first_seen(&self, span: &Span, row: usize) -> usize {
+        self.window.map_or(0, |window| (span.position(row) + 1).saturating_sub(window))
+    }
+
     pub fn spans(&self) -> &[Span] {
         &self.spans
     }
@@ -172,6 +199,7 @@ impl Layout {
         self.pages.reserve(other.pages.capacity());
         self.spans.extend_from_slice(&other.spans);
         self.pages.extend(&other.pages);
+        self.window = other.window;
     }
 }
 

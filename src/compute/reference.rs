@@ -5,6 +5,8 @@ use std::f64::consts::FRAC_2_PI;
 use half::f16;
 
 use super::host::HostTensor;
+use super::rounding::{EXP2_FLOOR, EXP2_SERIES, attention_block, int16_step, query_scale};
+use super::sampling::HostSampler;
 use super::*;
 
 pub struct Reference {
@@ -25,7 +27,7 @@ impl Instrument for Reference {
 
 pub struct Kv {
     shape: KvShape,
-    /// By page, layer and token: the keys of every head, then the values.
+    /// By page, layer and token: the keys of every head, then the values. They are rounded as they are read.
     pages: Vec<Vec<Vec<Vec<f32>>>>,
 }
 
@@ -45,6 +47,74 @@ fn quantise(values: &mut [f32], round_step: fn(f32) -> f32) {
         let inverse = if step > f32::MIN_POSITIVE { 1.0 / step } else { 0.0 };
         block.iter_mut().for_each(|value| *value = (*value * inverse).round_ties_even().clamp(-127.0, 127.0) * step);
     }
+}
+
+fn step_of(values: &[f32]) -> f32 {
+    int16_step(dot(values, values).sqrt() as f32)
+}
+
+fn round_to_int16(values: &[f32], step: f32) -> Vec<f32> {
+    values.iter().map(|value| (value / step).round_ties_even().min(i16::MAX.into()) * step).collect()
+}
+
+/// What one query attends to at one position.
+struct Token<'a> {
+    /// Which of [`attention_block`]'s runs it is in.
+    block: usize,
+    key: &'a [f32],
+    value: &'a [f32],
+    /// The embeddings that are added to each.
+    relative: Option<(&'a [f32], &'a [f32])>,
+}
+
+fn add_scaled(out: &mut [f64], factor: f64, values: &[f32]) {
+    out.iter_mut().zip(values).for_each(|(out, &value)| *out += factor * f64::from(value));
+}
+
+fn attend_in_f16(query: &[f32], tokens: &[Token]) -> Vec<f64> {
+    let halves = |values: &[f32]| Vec::from_iter(values.iter().map(|&value| f16::from_f32(value).to_f32()));
+    let score = |token: &Token| dot(query, &halves(token.key)) + token.relative.map_or(0.0, |(key, _)| dot(query, key));
+    let scores = Vec::from_iter(tokens.iter().map(|token| (score(token) / (query.len() as f64).sqrt()) as f32));
+    let (total, mut out) = (log_sum_exp(&scores), vec![0.0; query.len()]);
+    for (token, score) in tokens.iter().zip(scores) {
+        let weight = f64::from(score - total).exp();
+        add_scaled(&mut out, weight, &halves(token.value));
+        add_scaled(&mut out, weight, token.relative.map_or(&[], |(_, value)| value));
+    }
+    out
+}
+
+/// The last bit of a weight can decide how it is rounded, so each is worked out just as the format says.
+fn attend_in_int16(query: &[f32], tokens: &[Token]) -> Vec<f64> {
+    let exp2 = |x: f32| {
+        let whole = x.round_ties_even();
+        let series = EXP2_SERIES.iter().fold(0.0, |sum: f32, &coefficient| sum.mul_add(x - whole, coefficient));
+        if x > EXP2_FLOOR { series * whole.exp2() } else { 0.0 }
+    };
+    let rounded = |values: &[f32]| round_to_int16(values, step_of(values));
+    let query = Vec::from_iter(query.iter().map(|value| value * query_scale(query.len())));
+    let rounded_query = rounded(&query);
+    let score = |token: &Token| {
+        dot(&rounded_query, &rounded(token.key)) as f32 + token.relative.map_or(0.0, |(key, _)| dot(&query, key) as f32)
+    };
+    let (mut top, mut total, mut out) = (f32::MIN, 0.0, vec![0.0; query.len()]);
+    for block in tokens.chunk_by(|a, b| a.block == b.block) {
+        let scores = Vec::from_iter(block.iter().map(score));
+        let new_top = scores.iter().copied().fold(top, f32::max).ceil();
+        let shrink = f64::from(top - new_top).exp2();
+        out.iter_mut().for_each(|out| *out *= shrink);
+        (top, total) = (new_top, total * shrink);
+
+        let weights = Vec::from_iter(scores.iter().map(|score| exp2(score - top)));
+        let stepped = Vec::from_iter(block.iter().zip(&weights).map(|(token, weight)| weight * step_of(token.value)));
+        let stepped = round_to_int16(&stepped, int16_step(stepped.iter().copied().map(f64::from).sum::<f64>() as f32));
+        for ((token, weight), stepped) in block.iter().zip(weights).zip(stepped) {
+            total += f64::from(weight);
+            add_scaled(&mut out, f64::from(stepped / step_of(token.value)), &rounded(token.value));
+            add_scaled(&mut out, weight.into(), token.relative.map_or(&[], |(_, value)| value));
+        }
+    }
+    out.iter().map(|sum| sum / total).collect()
 }
 
 /// By Simpson's rule.
@@ -75,6 +145,7 @@ impl Backend for Reference {
     type Experts = Vec<Self::Matrix>;
     type Kv = Kv;
     type Batch = Layout;
+    type Sampler = HostSampler;
 
     fn write(&mut self, values: &[f32], cols: usize, out: &mut HostTensor) {
         out.assign(values, cols);
@@ -98,9 +169,17 @@ impl Backend for Reference {
 
     fn matrix(&mut self, weights: &Weights, precision: Precision) -> Self::Matrix {
         let mut weights = weights.clone();
+        let stays_f32 = precision == Precision::Int16 && (!self.rounds_inputs || weights.outputs() == 1);
+        let precision = if stays_f32 { Precision::F32 } else { precision };
         if precision == Precision::Int8 {
             for tap in weights.values.chunks_mut(weights.inputs) {
                 quantise(tap, |step| f16::from_f32(step).to_f32());
+            }
+        }
+        if precision == Precision::Int16 {
+            for filter in weights.values.chunks_mut(weights.taps * weights.inputs) {
+                let step = filter.chunks(weights.inputs).map(step_of).fold(0.0, f32::max);
+                filter.copy_from_slice(&round_to_int16(filter, step));
             }
         }
         (weights, precision)
@@ -112,6 +191,10 @@ impl Backend for Reference {
 
     fn kv(&mut self, shape: KvShape, pages: usize) -> Kv {
         Kv { shape, pages: vec![vec![vec![Vec::new(); PAGE_TOKENS]; shape.layers]; pages] }
+    }
+
+    fn grow_kv(&mut self, kv: &mut Kv, pages: usize) {
+        kv.pages.extend(self.kv(kv.shape, pages.saturating_sub(kv.pages.len())).pages);
     }
 
     fn copy_page(&mut self, kv: &mut Kv, from: u32, to: u32) {
@@ -129,6 +212,25 @@ impl Backend for Reference {
         scalar::gather(x, rows, out, accumulate);
     }
 
+    fn scatter(&mut self, x: &HostTensor, rows: &Vec<u32>, out: &mut HostTensor) {
+        scalar::scatter(x, rows, out);
+    }
+
+    fn sum_rows(&mut self, x: &HostTensor, rows: &Vec<u32>, terms: usize, out: &mut HostTensor) {
+        scalar::sum_rows(x, rows, terms, out);
+    }
+
+    fn carry(
+        &mut self,
+        x: &HostTensor,
+        spans: &[CarrySpan],
+        kept: usize,
+        slots: &mut HostTensor,
+        out: &mut HostTensor,
+    ) {
+        scalar::carry(x, spans, kept, slots, out);
+    }
+
     fn conv(
         &mut self,
         x: &HostTensor,
@@ -138,24 +240,30 @@ impl Backend for Reference {
         merge: Merge<HostTensor>,
     ) {
         let cols = weights.outputs() / if weights.activation.is_gated() { 2 } else { 1 };
-        out.prepare(conv.rows, cols, merge.accumulate);
-        for row in 0..conv.rows {
+        out.prepare(conv.rows(), cols, merge.accumulate);
+        for (to, (span, row)) in
+            conv.spans.iter().flat_map(|span| (0..span.rows).map(move |row| (span, row))).enumerate()
+        {
             let mut window = vec![0.0; weights.taps * weights.inputs];
             for (tap, inputs) in window.chunks_mut(weights.inputs).enumerate() {
-                if let Some(source) = conv.source(row * conv.stride + tap * conv.dilation) {
+                if let Some(source) = span.source(row * conv.stride + tap * conv.dilation) {
                     inputs.copy_from_slice(x.row(source));
                 }
                 inputs.iter_mut().filter(|value| **value < 0.0).for_each(|value| *value *= conv.leak);
-                if *precision == Precision::Int8 && self.rounds_inputs {
-                    quantise(inputs, |step| step);
+                match precision {
+                    Precision::Int8 if self.rounds_inputs => quantise(inputs, |step| step),
+                    Precision::Int16 => {
+                        inputs.copy_from_slice(&round_to_int16(inputs, step_of(inputs)));
+                    }
+                    _ => {}
                 }
             }
             let bias = |output: usize| weights.bias.as_ref().map_or(0.0, |bias| f64::from(bias[output]));
             let filters = weights.values.chunks(window.len()).enumerate();
             let sums: Vec<f64> = filters.map(|(output, filter)| dot(filter, &window) + bias(output)).collect();
-            for (col, out) in out.row_mut(row).iter_mut().enumerate() {
+            for (col, out) in out.row_mut(to).iter_mut().enumerate() {
                 *out = activate(weights.activation, sums[col], sums.get(cols + col).copied().unwrap_or(0.0))
-                    + merge.skip.map_or(0.0, |(skip, first)| skip.row(first + row)[col])
+                    + merge.skip.map_or(0.0, |skip| skip.row(span.skip + row)[col])
                     + if merge.accumulate { *out } else { 0.0 };
             }
         }
@@ -208,7 +316,8 @@ impl Backend for Reference {
             let routed = ranking[..chosen].iter().map(|&expert| (expert, (scores[expert] - total).exp()));
             let always = (experts..experts + shared).map(|expert| (expert, 1.0 / (1.0 + (-scores[experts]).exp())));
             for (expert, share) in routed.chain(always) {
-                let (input, [mut hidden, mut result]) = (self.tensor(x.row(row), x.cols()), Default::default());
+                let input = self.tensor(x.row(row), x.cols());
+                let (mut hidden, mut result) = (HostTensor::default(), HostTensor::default());
                 self.linear(&input, &mixture.up[expert], &mut hidden, Merge::SET);
                 self.linear(&hidden, &mixture.down[expert], &mut result, Merge::SET);
                 out.row_mut(row).iter_mut().zip(&*result).for_each(|(out, value)| *out += share * value);
@@ -231,8 +340,7 @@ impl Backend for Reference {
                     }
                 }
                 let page = &mut kv.pages[batch.pages(span)[position / PAGE_TOKENS] as usize];
-                page[layer][position % PAGE_TOKENS] =
-                    values[cols - 2 * width..].iter().map(|&value| f16::from_f32(value).to_f32()).collect();
+                page[layer][position % PAGE_TOKENS] = values[cols - 2 * width..].to_vec();
             }
         }
     }
@@ -249,42 +357,57 @@ impl Backend for Reference {
         out.resize(x.rows(), attention.heads * dim);
         for span in batch.spans() {
             for (row, head) in span.rows.clone().flat_map(|row| (0..attention.heads).map(move |head| (row, head))) {
-                // A key (half 0) or value (half 1) as this row sees it.
-                let stored = |at: usize, half: usize| {
-                    let token =
-                        &kv.pages[batch.pages(span)[at / PAGE_TOKENS] as usize][attention.layer][at % PAGE_TOKENS];
-                    let mut vector = token[(half * heads + head * heads / attention.heads) * dim..][..dim].to_vec();
-                    if let Some(table) = attention.relative.map(|(keys, values)| [keys, values][half])
-                        && at.abs_diff(span.position(row)) <= table.rows() / 2
-                    {
-                        let embedding = table.row(at + table.rows() / 2 - span.position(row));
-                        vector.iter_mut().zip(embedding).for_each(|(value, extra)| *value += extra);
-                    }
-                    vector
+                let (position, kv_head) = (span.position(row), head * heads / attention.heads);
+                let token = |at: usize| {
+                    let page = &kv.pages[batch.pages(span)[at / PAGE_TOKENS] as usize];
+                    let (keys, values) = page[attention.layer][at % PAGE_TOKENS].split_at(heads * dim);
+                    let tables = attention.relative.filter(|(keys, _)| at.abs_diff(position) <= keys.rows() / 2);
+                    let relative = tables.map(|(keys, values)| {
+                        let distance = at + keys.rows() / 2 - position;
+                        (keys.row(distance), values.row(distance))
+                    });
+                    let [key, value] = [keys, values].map(|all| &all[kv_head * dim..][..dim]);
+                    Token { block: at / attention_block(batch), key, value, relative }
                 };
-                let seen = if attention.causal { span.position(row) + 1 } else { span.len };
-                let query = &x.row(row)[head * dim..][..dim];
-                let scores: Vec<f32> =
-                    (0..seen).map(|at| (dot(query, &stored(at, 0)) / (dim as f64).sqrt()) as f32).collect();
-                let (total, out) = (log_sum_exp(&scores), &mut out.row_mut(row)[head * dim..][..dim]);
-                out.fill(0.0);
-                for (at, score) in scores.iter().enumerate() {
-                    out.iter_mut().zip(stored(at, 1)).for_each(|(out, value)| *out += (score - total).exp() * value);
-                }
+                let seen = batch.first_seen(span, row)..if attention.causal { position + 1 } else { span.len };
+                let tokens = Vec::from_iter(seen.map(token));
+                let attend = if self.rounds_inputs { attend_in_int16 } else { attend_in_f16 };
+                let result = attend(&x.row(row)[head * dim..][..dim], &tokens);
+                out.row_mut(row)[head * dim..].iter_mut().zip(result).for_each(|(out, value)| *out = value as f32);
             }
         }
     }
 
-    fn pick<'a>(&mut self, logits: &HostTensor, rules: impl Iterator<Item = Pick<'a>>, out: &mut Vec<Picked>) {
-        out.clear();
-        for (logits, rule) in logits.chunks(logits.cols()).zip(rules) {
-            let token = scalar::pick(logits, &rule);
-            out.push(Picked { token: token as u32, log_prob: logits[token] - log_sum_exp(logits) });
-        }
+    fn sample<'a>(&mut self, logits: &HostTensor, rules: impl Iterator<Item = SamplingParams<'a>>, out: &mut Samples) {
+        let mut sampler = HostSampler::default();
+        sampler.write(rules.take(logits.rows()), 1);
+        sampler.draw(logits, 0, log_sum_exp, drop);
+        sampler.read(out);
     }
 
-    fn log_probs(&mut self, logits: &HostTensor, row: usize, tokens: &[u32], out: &mut Vec<f32>) {
-        *out = tokens.iter().map(|&token| logits.row(row)[token as usize] - log_sum_exp(logits.row(row))).collect();
+    fn write_sampler<'a>(
+        &mut self,
+        rules: impl Iterator<Item = SamplingParams<'a>>,
+        rounds: usize,
+        out: &mut HostSampler,
+    ) {
+        out.write(rules, rounds);
+    }
+
+    fn draw(
+        &mut self,
+        logits: &HostTensor,
+        sampler: &mut HostSampler,
+        round: usize,
+        first_row: u32,
+        rows: &mut Vec<u32>,
+    ) {
+        rows.clear();
+        sampler.draw(logits, round, log_sum_exp, |token| rows.push(first_row + token));
+    }
+
+    fn read_samples(&mut self, sampler: &HostSampler, out: &mut Samples) {
+        sampler.read(out);
     }
 
     fn invert_spline(&mut self, knots: &HostTensor, bound: f32, x: &mut HostTensor, col: usize) {

@@ -1,7 +1,7 @@
 //! The operations too light to be worth a fast version on a CPU.
 
 use super::host::HostTensor;
-use super::{Pick, Shape};
+use super::{CarrySpan, Shape};
 
 pub fn gather(x: &HostTensor, rows: &[u32], out: &mut HostTensor, accumulate: bool) {
     out.prepare(rows.len(), x.cols(), accumulate);
@@ -12,26 +12,36 @@ pub fn gather(x: &HostTensor, rows: &[u32], out: &mut HostTensor, accumulate: bo
     }
 }
 
-pub fn pick(logits: &[f32], rule: &Pick) -> usize {
-    let allowed = |token| rule.mask.is_none_or(|mask| mask.allows(token));
-    let (mut best, mut top) = (0, f32::NEG_INFINITY);
-    for (token, &logit) in logits.iter().enumerate() {
-        if logit > top && allowed(token) {
-            (best, top) = (token, logit);
+pub fn scatter(x: &HostTensor, rows: &[u32], out: &mut HostTensor) {
+    assert_eq!(x.rows(), rows.len());
+    for (from, &to) in rows.iter().enumerate() {
+        out.row_mut(to as usize).copy_from_slice(x.row(from));
+    }
+}
+
+pub fn sum_rows(x: &HostTensor, rows: &[u32], terms: usize, out: &mut HostTensor) {
+    out.resize(rows.len() / terms, x.cols());
+    out.fill(0.0);
+    for (at, &from) in rows.iter().enumerate() {
+        out.row_mut(at / terms).iter_mut().zip(x.row(from as usize)).for_each(|(out, value)| *out += value);
+    }
+}
+
+pub fn carry(x: &HostTensor, spans: &[CarrySpan], kept: usize, slots: &mut HostTensor, out: &mut HostTensor) {
+    assert!(slots.cols() == x.cols() && spans.iter().map(|span| span.rows).sum::<usize>() == x.rows());
+    out.resize(x.rows() + spans.len() * kept, x.cols());
+    let (old, mut from, mut to) = (kept * x.cols(), 0, 0);
+    for span in spans {
+        let (slot, new) = (&mut slots[span.slot * old..][..old], span.rows * x.cols());
+        if span.is_new {
+            slot.fill(0.0);
         }
+        let joined = &mut out[to..][..old + new];
+        joined[..old].copy_from_slice(slot);
+        joined[old..].copy_from_slice(&x[from..][..new]);
+        slot.copy_from_slice(&joined[new..]);
+        (from, to) = (from + new, to + old + new);
     }
-    if rule.temperature <= 0.0 {
-        return best;
-    }
-    let floor = top + Pick::MIN_P.ln();
-    let candidates = logits.iter().enumerate().filter(|&(token, &logit)| logit >= floor && allowed(token));
-    let mut weights = candidates.map(|(token, logit)| (token, ((logit - top) / rule.temperature).exp()));
-    let mut remaining = rule.draw * weights.clone().map(|(_, weight)| weight).sum::<f32>();
-    let drawn = weights.find(|(_, weight)| {
-        remaining -= weight;
-        remaining < 0.0
-    });
-    drawn.map_or(best, |(token, _)| token)
 }
 
 pub fn sample_gaussians(stats: &HostTensor, rows: &[u32], noise: &mut HostTensor) {

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use super::twins::{cases, distance, indices, random, values, weights};
+use super::twins::{PRECISIONS, cases, distance, indices, random, values, weights};
 use super::*;
 
 fn cpus() -> impl Iterator<Item = Cpu> {
@@ -38,10 +38,10 @@ fn a_wrong_result_is_far_from_the_right_one() {
 
 #[test]
 fn a_row_is_the_same_alone_and_in_a_batch() {
-    for (mut cpu, precision) in cpus().zip([Precision::Int8, Precision::F32].into_iter().cycle()) {
+    for (mut cpu, precision) in PRECISIONS.into_iter().flat_map(|precision| cpus().map(move |cpu| (cpu, precision))) {
         let rng = &mut Rng::with_seed(1);
         let matrix = cpu.matrix(&weights(rng, 200, 1, 70, Activation::SwiGlu), precision);
-        let (x, mut out) = (random(rng, 21 * 200, 1.0), Default::default());
+        let (x, mut out) = (random(rng, 21 * 200, 1.0), host::HostTensor::default());
         let mut product = |x: &[f32]| {
             let x = cpu.tensor(x, 200);
             cpu.linear(&x, &matrix, &mut out, Merge::SET);
@@ -51,22 +51,154 @@ fn a_row_is_the_same_alone_and_in_a_batch() {
     }
 }
 
+/// Two query heads on one key head, over pages that another sequence has filled with huge values.
+fn attend_in_chunks<B: Backend>(b: &mut B, x: &[f32], chunks: &[usize], window: Option<usize>) -> Vec<f32> {
+    const DIM: usize = 64;
+    let (mut kv, mut pages) = (b.kv(KvShape { layers: 1, heads: 1, head_dim: DIM }, 10), Pages::new(10));
+    let (mut table, mut batch, mut out) = (PageTable::default(), B::Batch::default(), B::Tensor::default());
+    let mut stale =
+        b.tensor(&random(&mut Rng::with_seed(chunks.len() as u64), 10 * PAGE_TOKENS * 2 * DIM, 1e4), 2 * DIM);
+    b.write_batch(&Layout::single(&PageTable::whole(10 * PAGE_TOKENS)), &mut batch);
+    b.store_kv(&mut stale, None, &batch, &mut kv, 0);
+    let mut results = Vec::new();
+    for &rows in chunks {
+        let mut layout = Layout::default();
+        layout.window = window;
+        pages.keep_last(&mut table, window.unwrap_or(usize::MAX));
+        pages.extend(&mut table, rows, |_, _| {}).unwrap();
+        layout.push(rows, &table);
+        b.write_batch(&layout, &mut batch);
+        let mut x = b.tensor(&x[2 * results.len()..][..rows * 4 * DIM], 4 * DIM);
+        b.store_kv(&mut x, None, &batch, &mut kv, 0);
+        b.attend(&x, &Attention { layer: 0, heads: 2, causal: true, relative: None }, &batch, &kv, &mut out);
+        results.extend(values(b, &out));
+    }
+    results
+}
+
+#[test]
+fn attention_is_the_same_however_a_sequence_is_cut() {
+    let x = random(&mut Rng::with_seed(1), 300 * 256, 3.0);
+    for mut cpu in cpus() {
+        for window in [None, Some(72)] {
+            let whole = attend_in_chunks(&mut cpu, &x, &[300], window);
+            for chunks in [&[1; 300][..], &[126, 5, 33, 136]] {
+                assert!(attend_in_chunks(&mut cpu, &x, chunks, window) == whole, "{}", cpu.instructions());
+            }
+        }
+    }
+}
+
+/// The twin rounds as the kernels do, so this holds the rounding itself to a plain softmax over keys and values in f16.
+#[test]
+fn attention_in_integers_is_near_plain_attention() {
+    // From even weights to a single one.
+    for size in [0.01, 1.0, 4.0] {
+        let x = random(&mut Rng::with_seed(2), 300 * 256, size);
+        let plain = attend_in_chunks(&mut Reference::of::<Cuda>(), &x, &[300], None);
+        for mut cpu in cpus() {
+            let distance = distance(&attend_in_chunks(&mut cpu, &x, &[300], None), &plain);
+            assert!(distance < 2e-3, "{}, {size}: off by {distance}", cpu.instructions());
+        }
+    }
+}
+
+/// A row that is parallel to a filter has the largest sum that their lengths allow.
+#[test]
+fn int16_products_are_near_f32_and_never_overflow() {
+    for (inputs, size) in [(1, 1.0), (64, 0.999_999), (3000, 1e-4), (256, 1e9)] {
+        let mut filters = random(&mut Rng::with_seed(3), 3 * inputs, size);
+        filters[..inputs].fill(size);
+        let weights = Weights { values: filters, bias: None, inputs, taps: 1, activation: Activation::None };
+        for mut cpu in cpus() {
+            let [rounded, exact] = [Precision::Int16, Precision::F32].map(|precision| {
+                let (matrix, x) = (cpu.matrix(&weights, precision), cpu.tensor(&weights.values, inputs));
+                let mut out = host::HostTensor::default();
+                cpu.linear(&x, &matrix, &mut out, Merge::SET);
+                out
+            });
+            let (distance, bound) = (distance(&rounded, &exact), (inputs as f32).sqrt() / 16_384.0);
+            assert!(distance <= bound, "{}, {inputs} inputs: off by {distance}", cpu.instructions());
+        }
+    }
+}
+
+#[test]
+fn a_span_is_the_same_alone_and_among_others() {
+    for (mut cpu, precision) in PRECISIONS.into_iter().flat_map(|precision| cpus().map(move |cpu| (cpu, precision))) {
+        let rng = &mut Rng::with_seed(1);
+        let matrix = cpu.matrix(&weights(rng, 70, 5, 70, Activation::Gelu), precision);
+        let (x, mut out) = (cpu.tensor(&random(rng, 700 * 70, 1.0), 70), host::HostTensor::default());
+        let spans = [0..3, 3..3, 3..620, 620..621, 621..700].map(|rows| ConvSpan::same(rows, 5, 2));
+        let mut convolve = |spans: &[ConvSpan]| {
+            cpu.conv(&x, &matrix, &Conv { dilation: 2, ..Conv::over(spans) }, &mut out, Merge::plus(&x));
+            values(&mut cpu, &out)
+        };
+        assert!(convolve(&spans) == spans.chunks(1).flat_map(&mut convolve).collect::<Vec<_>>());
+    }
+}
+
+#[test]
+fn carried_rows_come_before_the_new_ones_until_another_sequence_takes_the_slot() {
+    let b = &mut Reference::of::<Cpu>();
+    let (mut slots, mut out) = (b.tensor(&[9.0; 4], 1), host::HostTensor::default());
+    let mut step = |x: &[f32], spans: &[(usize, usize, bool)]| {
+        let spans = Vec::from_iter(spans.iter().map(|&(rows, slot, is_new)| CarrySpan { rows, slot, is_new }));
+        let x = b.tensor(x, 1);
+        b.carry(&x, &spans, 2, &mut slots, &mut out);
+        out.to_vec()
+    };
+    assert_eq!(step(&[1.0, 2.0, 3.0, 4.0], &[(3, 1, true), (1, 0, true)]), [0.0, 0.0, 1.0, 2.0, 3.0, 0.0, 0.0, 4.0]);
+    assert_eq!(step(&[5.0, 6.0], &[(1, 0, false), (1, 1, false)]), [0.0, 4.0, 5.0, 2.0, 3.0, 6.0]);
+    assert_eq!(step(&[7.0, 8.0], &[(1, 0, true), (1, 1, false)]), [0.0, 0.0, 7.0, 3.0, 6.0, 8.0]);
+}
+
+/// How often each token comes of evenly spread draws.
+fn counts(probabilities: [f32; 4], draws: usize, rule: SamplingParams) -> [usize; 4] {
+    let (b, mut samples) = (&mut Reference::of::<Cpu>(), Samples::default());
+    let logits = b.tensor(&probabilities.map(f32::ln).repeat(draws), 4);
+    let rules = (0..draws).map(|draw| SamplingParams { draw: (draw as f32 + 0.5) / draws as f32, ..rule });
+    b.sample(&logits, rules, &mut samples);
+    [0, 1, 2, 3].map(|token| samples.iter().filter(|sampled| sampled.token == token).count())
+}
+
 #[test]
 fn sampling_follows_the_mask_the_temperature_and_the_cut() {
-    let logits = [0.5_f32, 0.01, 0.25, 0.24].map(f32::ln);
     let mask = TokenMask::new(4, |token| token != 0);
-    assert_eq!(scalar::pick(&logits, &Pick::default()), 0);
-    assert_eq!(scalar::pick(&logits, &Pick { mask: Some(&mask), ..Pick::default() }), 2);
     let counts = |temperature, mask| {
-        let mut counts = [0; 4];
-        for draw in (0..990).map(|draw| (draw as f32 + 0.5) / 990.0) {
-            counts[scalar::pick(&logits, &Pick { temperature, draw, mask })] += 1;
-        }
-        counts
+        counts([0.5, 0.01, 0.25, 0.24], 990, SamplingParams { temperature, mask, ..SamplingParams::default() })
     };
+    assert_eq!(counts(0.0, None), [990, 0, 0, 0]);
+    assert_eq!(counts(0.0, Some(&mask)), [0, 0, 990, 0]);
     assert_eq!(counts(1.0, None), [500, 0, 250, 240]);
     assert_eq!(counts(0.5, None), [669, 0, 167, 154]);
     assert_eq!(counts(1.0, Some(&mask)), [0, 0, 505, 485]);
+}
+
+#[test]
+fn top_k_top_p_and_the_penalty_each_shape_the_draws() {
+    let counts = |temperature, top_k, top_p, repetition_penalty| {
+        let plain = SamplingParams { min_p: 0.0, earlier: &[1, 1], ..SamplingParams::default() };
+        counts([0.2, 0.4, 0.1, 0.3], 900, SamplingParams { temperature, top_k, top_p, repetition_penalty, ..plain })
+    };
+    assert_eq!(counts(1.0, 50, 1.0, 1.0), [180, 360, 90, 270]);
+    assert_eq!(counts(0.5, 50, 1.0, 1.0), [120, 480, 30, 270]);
+    assert_eq!(counts(1.0, 3, 1.0, 1.0), [200, 400, 0, 300]);
+    assert_eq!(counts(1.0, 50, 0.6, 1.0), [0, 514, 0, 386]);
+    assert_eq!(counts(0.0, 50, 1.0, 1.0), [0, 900, 0, 0]);
+    assert_eq!(counts(0.0, 50, 1.0, 1.5), [0, 0, 0, 900]);
+}
+
+#[test]
+fn each_row_scores_its_own_tokens_whatever_its_mask() {
+    let (b, mut samples) = (&mut Reference::of::<Cpu>(), Samples::default());
+    let logits = b.tensor(&[1.0_f32, 3.0, 1.0, 1.0, 4.0, 1.0].map(f32::ln), 2);
+    let mask = TokenMask::new(2, |token| token == 0);
+    let rule = |scored| SamplingParams { scored, mask: Some(&mask), ..SamplingParams::default() };
+    b.sample(&logits, [&[1, 0][..], &[], &[1]].into_iter().map(rule), &mut samples);
+    assert_close(samples.scores(0), &[0.75, 0.25].map(f32::ln), "first");
+    assert_close(samples.scores(2), &[0.2_f32.ln()], "last");
+    assert!(samples.scores(1).is_empty() && samples.iter().all(|sampled| sampled.token == 0));
 }
 
 #[test]
@@ -90,4 +222,63 @@ fn a_spline_with_even_bins_and_unit_slopes_is_the_identity() {
     let (knots, mut x) = (b.tensor(&knots, 5), b.tensor(&inputs, 1));
     b.invert_spline(&knots, 5.0, &mut x, 0);
     assert_close(&x, &inputs, "spline");
+}
+
+fn cuda() -> Cuda {
+    Cuda::new(Gpu::open(0).unwrap().into(), false).unwrap()
+}
+
+#[test]
+#[ignore = "needs a CUDA driver; tests/run cuda has one"]
+fn every_operation_on_a_gpu_matches_its_twin() {
+    let mut cuda = cuda();
+    cuda.allocate_exactly(true);
+    for ((name, seeds, twin), (_, _, own)) in cases().into_iter().zip(cases()) {
+        for seed in 0..seeds {
+            let expected = twin(&mut Reference::of::<Cuda>(), &mut Rng::with_seed(seed));
+            let distance = distance(&own(&mut cuda, &mut Rng::with_seed(seed)), &expected);
+            cuda.synchronize().unwrap();
+            assert!(distance <= Cuda::TOLERANCE, "{name}, seed {seed}: off by {distance}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA driver; tests/run cuda has one"]
+fn a_step_that_copies_much_each_way_waits_once() {
+    let mut cuda = cuda();
+    let numbers = Vec::from_iter((0..5_000_000).map(|number| number as f32));
+    let tensors = [3_000_000, 5_000_000, 700].map(|count| cuda.tensor(&numbers[..count], 100));
+    assert!(values(&mut cuda, &tensors[1]) == numbers);
+    cuda.synchronize().unwrap();
+    assert_eq!(cuda.driver_calls().unwrap().waits, 1);
+    cuda.tensor(&[1.0], 1);
+    cuda.synchronize().unwrap();
+    assert_eq!(cuda.driver_calls().unwrap().waits, 2);
+
+    // A read that was begun shares a wait, and one that is too large for that is still right.
+    let mut found = Vec::new();
+    for (tensor, count, waits) in [(&tensors[2], 700, 3), (&tensors[0], 3_000_000, 5)] {
+        cuda.begin_read(tensor);
+        values(&mut cuda, &tensors[1]);
+        cuda.finish_read(tensor, &mut found);
+        assert!(found == numbers[..count] && cuda.driver_calls().unwrap().waits == waits);
+    }
+}
+
+#[test]
+#[ignore = "needs a CUDA driver; tests/run cuda has one"]
+fn more_graphs_than_fit_do_not_evict_one_another_but_unused_ones_make_room() {
+    let mut cuda = cuda();
+    let (rows, mut out) = (indices(&mut cuda, &[0]), <Cuda as Backend>::Tensor::default());
+    let tensors = Vec::from_iter((0..100).map(|value| cuda.tensor(&[value as f32], 1)));
+    let mut built_by = |used: std::ops::Range<usize>, times| {
+        let before = cuda.driver_calls().unwrap().graphs;
+        for index in std::iter::repeat_n(used, times).flatten() {
+            cuda.graph(true, |b| b.gather(&tensors[index], &rows, &mut out, false));
+            assert_eq!(values(&mut cuda, &out), [index as f32]);
+        }
+        cuda.driver_calls().unwrap().graphs - before
+    };
+    assert_eq!([built_by(0..100, 15), built_by(90..100, 120)], [64, 10]);
 }

@@ -7,18 +7,21 @@ use super::*;
 pub type Case<B> = fn(&mut B, &mut Rng) -> Vec<f32>;
 
 /// Each with its name, and how many seeds cover its variety.
-pub fn cases<B: Instrument>() -> [(&'static str, u64, Case<B>); 14] {
+pub fn cases<B: Instrument>() -> [(&'static str, u64, Case<B>); 17] {
     [
-        ("convolution", 160, conv),
-        ("product", 100, product),
-        ("large product", 4, large_product),
+        ("convolution", 240, conv),
+        ("carried rows", 20, carried),
+        ("product", 120, product),
+        ("large product", 6, large_product),
         ("huge values", 12, huge_values),
         ("norm", 60, norm),
         ("norm of heads", 10, norm_heads),
         ("mixture of experts", 16, experts),
         ("embed, gather, overwrite", 20, rows),
+        ("sum, scatter", 10, summed_rows),
         ("attention", 60, attention),
-        ("padded, repeated step", 12, repeated_step),
+        ("sliding window", 8, sliding_window),
+        ("padded step in a graph", 12, graph_step),
         ("sampling", 20, sampling),
         ("spline", 10, spline),
         ("gaussians", 10, gaussians),
@@ -34,7 +37,7 @@ pub fn distance(found: &[f32], expected: &[f32]) -> f32 {
     if found.len() == expected.len() && !found.is_empty() { worst } else { f32::INFINITY }
 }
 
-const PRECISIONS: [Precision; 2] = [Precision::Int8, Precision::F32];
+pub const PRECISIONS: [Precision; 3] = [Precision::Int8, Precision::Int16, Precision::F32];
 
 pub fn random(rng: &mut Rng, len: usize, size: f32) -> Vec<f32> {
     (0..len).map(|_| (rng.f32() * 2.0 - 1.0) * size).collect()
@@ -88,8 +91,8 @@ fn apply<B: Backend>(
     conv: &Conv,
     cols: usize,
 ) -> Vec<f32> {
-    let (skip, mut out) = (random_tensor(b, rng, conv.rows + 2, cols), random_tensor(b, rng, conv.rows, cols));
-    let merge = Merge { accumulate: rng.bool(), skip: rng.bool().then_some((&skip, rng.usize(0..3))) };
+    let (skip, mut out) = (random_tensor(b, rng, conv.rows() + 2, cols), random_tensor(b, rng, conv.rows(), cols));
+    let merge = Merge { accumulate: rng.bool(), skip: rng.bool().then_some(&skip) };
     b.conv(x, matrix, conv, &mut out, merge);
     // A result that happens to be near zero is judged against the size of its terms.
     [values(b, &out), vec![1.0]].concat()
@@ -98,19 +101,38 @@ fn apply<B: Backend>(
 fn conv<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     let (inputs, taps) = (one_of(rng, &[1, 3, 17, 63, 64, 65, 130]), one_of(rng, &[1, 1, 2, 3, 7]));
     let cols = one_of(rng, &[1, 15, 16, 17, 31, 32, 33, 97]);
-    let rows = if rng.u8(..12) == 0 { rng.usize(120..400) } else { rng.usize(1..20) };
+    let mut lengths = vec![if rng.u8(..12) == 0 { rng.usize(120..400) } else { rng.usize(1..20) }];
+    lengths.extend((0..one_of(rng, &[0, 0, 1, 4])).map(|_| rng.usize(0..12)));
+    rng.shuffle(&mut lengths);
     let (matrix, stride) = (random_matrix(b, rng, inputs, taps, cols), rng.usize(1..3));
-    let x = random_tensor(b, rng, rows * stride + 2, inputs);
-    let valid = rng.usize(0..2)..x.rows() - rng.usize(0..2);
-    let conv = Conv {
-        first: rng.isize(-6..3),
-        rows,
-        stride,
-        dilation: rng.usize(1..4),
-        valid,
-        leak: one_of(rng, &[1.0, 0.1]),
+    let (total, mut end) = (lengths.iter().sum::<usize>(), 0);
+    let span = |&rows: &usize| {
+        let start = end;
+        end += rows * stride + 2;
+        let (first, valid) = (start.cast_signed() + rng.isize(-6..3), start + rng.usize(0..2)..end - rng.usize(0..2));
+        ConvSpan { first, rows, valid, skip: rng.usize(..=total + 2 - rows) }
     };
+    let mut spans: Vec<ConvSpan> = lengths.iter().map(span).collect();
+    rng.shuffle(&mut spans);
+    let x = random_tensor(b, rng, end, inputs);
+    let conv = Conv { spans: &spans, stride, dilation: rng.usize(1..4), leak: one_of(rng, &[1.0, 0.1]) };
     apply(b, rng, &x, &matrix, &conv, cols)
+}
+
+/// Sequences that come and go, and take over one another's slots, with more new rows than are kept and with fewer.
+fn carried<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
+    let (kept, cols) = (one_of(rng, &[1, 6, 18]), one_of(rng, &[1, 33, 70]));
+    let (mut slots, mut out, mut results) = (random_tensor(b, rng, 4 * kept, cols), B::Tensor::default(), Vec::new());
+    for _ in 0..5 {
+        let chosen = rng.usize(1..=4);
+        let spans = rng.choose_multiple(0..4, chosen).into_iter().rev();
+        let span = |slot| CarrySpan { rows: one_of(rng, &[1, 2, 5, 6, 23]), slot, is_new: rng.u8(..4) == 0 };
+        let spans: Vec<CarrySpan> = spans.map(span).collect();
+        let x = random_tensor(b, rng, spans.iter().map(|span| span.rows).sum(), cols);
+        b.carry(&x, &spans, kept, &mut slots, &mut out);
+        results.extend(values(b, &out));
+    }
+    results
 }
 
 /// As a decoder has them: a few rows, whole blocks of inputs, and often a norm before.
@@ -120,12 +142,13 @@ fn product<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     let x = random_tensor(b, rng, rows, inputs);
     if rng.bool() {
         let matrix = random_matrix(b, rng, inputs, 1, cols);
-        return apply(b, rng, &x, &matrix, &Conv::same(rows, 1, 1), cols);
+        let span = ConvSpan { skip: one_of(rng, &[0, 0, 0, 2]), ..ConvSpan::same(0..rows, 1, 1) };
+        return apply(b, rng, &x, &matrix, &Conv::over(&[span]), cols);
     }
     // In int8 the last bit of a norm would decide how an input is rounded.
     let (activation, is_centred) = (one_of(rng, &Activation::ALL), rng.bool());
     let matrix = b.matrix(&weights(rng, inputs, 1, cols, activation), Precision::F32);
-    let (norm, [mut normed, mut out]) = (random_norm(b, rng, inputs, is_centred), Default::default());
+    let (norm, [mut normed, mut out]) = (random_norm(b, rng, inputs, is_centred), <[B::Tensor; 2]>::default());
     b.normed_linear(&x, &norm, &mut normed, &matrix, &mut out);
     [values(b, &out), vec![1.0]].concat()
 }
@@ -134,10 +157,10 @@ fn product<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
 fn large_product<B: Instrument>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     let (rows, cols) = (128 * b.breadth().div_ceil(2).max(2) - 37, 200);
     // The seeds are too few to leave the precision to chance.
-    let precision = PRECISIONS[rng.get_seed() as usize % 2];
+    let precision = PRECISIONS[rng.get_seed() as usize % PRECISIONS.len()];
     let (matrix, x) = (b.matrix(&weights(rng, 130, 2, cols, Activation::Relu), precision), random(rng, 64 * 130, 2.0));
     let (x, mut out) = (b.tensor(&x.repeat(rows.div_ceil(64))[..rows * 130], 130), B::Tensor::default());
-    b.conv(&x, &matrix, &Conv::same(rows, 2, 1), &mut out, Merge::SET);
+    b.conv(&x, &matrix, &Conv::over(&[ConvSpan::same(0..rows, 2, 1)]), &mut out, Merge::SET);
     // The input repeats, so the end is the same at any length.
     let all = values(b, &out);
     [&all[..150 * cols], &all[(rows - 150) * cols..]].concat()
@@ -148,7 +171,7 @@ fn huge_values<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     let (rows, is_normed) = (one_of(rng, &[3, 40]), rng.bool());
     let (x, norm) = (b.tensor(&random(rng, rows * 128, 1e7), 128), random_norm(b, rng, 128, false));
     let (matrix, [mut normed, mut out]) =
-        (b.matrix(&weights(rng, 128, 1, 20, Activation::None), Precision::F32), Default::default());
+        (b.matrix(&weights(rng, 128, 1, 20, Activation::None), Precision::F32), <[B::Tensor; 2]>::default());
     match is_normed {
         true => b.normed_linear(&x, &norm, &mut normed, &matrix, &mut out),
         false => b.linear(&x, &matrix, &mut out, Merge::SET),
@@ -206,6 +229,40 @@ fn rows<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     [values(b, &x), values(b, &out)].concat()
 }
 
+fn summed_rows<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
+    let (cols, terms, mut out) = (rng.usize(1..300), rng.usize(1..17), B::Tensor::default());
+    let (x, rows) = (random_tensor(b, rng, 9, cols), Vec::from_iter((0..5 * terms).map(|_| rng.u32(..9))));
+    let (rows, places, other) = (indices(b, &rows), indices(b, &[4, 1]), random_tensor(b, rng, 2, cols));
+    b.sum_rows(&x, &rows, terms, &mut out);
+    b.scatter(&other, &places, &mut out);
+    values(b, &out)
+}
+
+/// Two sequences that give back the pages behind their windows, in a cache that grows under them.
+fn sliding_window<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
+    let (window, mut results) = (one_of(rng, &[1, 5, 32, 40]), Vec::new());
+    let (mut kv, mut pages) = (b.kv(KvShape { layers: 1, heads: 1, head_dim: 16 }, 4), Pages::new(4));
+    let (mut tables, mut batch, mut out) = (<[PageTable; 2]>::default(), B::Batch::default(), B::Tensor::default());
+    for step in 1..5 {
+        let mut layout = Layout::default();
+        layout.window = Some(window);
+        for table in &mut tables {
+            let rows = one_of(rng, &[1, 7, 40]);
+            pages.keep_last(table, window - 1);
+            pages.extend(table, rows, |_, _| {}).expect("there are pages enough");
+            layout.push(rows, table);
+        }
+        b.write_batch(&layout, &mut batch);
+        let mut x = random_tensor(b, rng, layout.rows(), 4 * 16);
+        b.store_kv(&mut x, None, &batch, &mut kv, 0);
+        b.grow_kv(&mut kv, 4 + 4 * step);
+        pages.grow(4 + 4 * step);
+        b.attend(&x, &Attention { layer: 0, heads: 2, causal: true, relative: None }, &batch, &kv, &mut out);
+        results.extend(values(b, &out));
+    }
+    results
+}
+
 /// Three ragged steps over interleaved pages, each on forks of the last one's sequences. The third only decodes.
 fn attention<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     let shape = KvShape { layers: 2, heads: rng.usize(1..3), head_dim: one_of(rng, &[6, 40, 64, 64, 96, 128]) };
@@ -217,7 +274,7 @@ fn attention<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     let attention = Attention { layer: rng.usize(..2), heads, causal: rng.bool(), relative };
     let mut tables: Vec<PageTable> = (0..rng.usize(1..4)).map(|_| PageTable::default()).collect();
     let mut results = Vec::new();
-    for lengths in [&[1, 9, 31, 32, 33, 70][..], &[1, 2, 9, 33], &[1, 1, 3]] {
+    for lengths in [&[1, 9, 31, 32, 33, 70, 70, 135][..], &[1, 2, 9, 33], &[1, 1, 3]] {
         let mut layout = Layout::default();
         for table in &mut tables {
             let (source, rows) = (std::mem::take(table), one_of(rng, lengths));
@@ -237,7 +294,7 @@ fn attention<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
 }
 
 /// One token for each of several sequences, again and again, while the batch shrinks.
-fn repeated_step<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
+fn graph_step<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     let count = one_of(rng, &[3, 8, 11, 35]);
     let (mut kv, mut pages) = (b.kv(KvShape { layers: 1, heads: 1, head_dim: 32 }, count), Pages::new(count));
     // On a coarse grid every sum is exact. Otherwise its last bit could decide how a key is rounded for the cache.
@@ -250,7 +307,8 @@ fn repeated_step<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     let (is_centred, mut results) = (rng.bool(), Vec::new());
     let (norm, mut tables) =
         (random_norm(b, rng, 64, is_centred), Vec::from_iter((0..count).map(|_| PageTable::default())));
-    let (mut tokens, mut batch, [mut x, mut normed, mut wide, mut out]) = Default::default();
+    let (mut tokens, mut batch) = (B::Indices::default(), B::Batch::default());
+    let [mut x, mut normed, mut wide, mut out] = <[B::Tensor; 4]>::default();
     for rows in [count, count, count - 1, count - 2] {
         let mut layout = Layout::default();
         for table in &mut tables[..rows] {
@@ -259,7 +317,7 @@ fn repeated_step<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
         }
         b.write_batch(&layout, &mut batch);
         b.write_indices(&Vec::from_iter((0..rows).map(|_| rng.u32(..50))), &mut tokens);
-        b.repeated(true, |b| {
+        b.graph(true, |b| {
             b.embed(&table, &tokens, &mut x);
             b.linear(&x, &qkv, &mut wide, Merge::SET);
             b.store_kv(&mut wide, None, &batch, &mut kv, 0);
@@ -271,23 +329,48 @@ fn repeated_step<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     results
 }
 
+/// Five rows at once, and then two rounds of them whose tokens stay on the device.
 fn sampling<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
-    let (cols, size) = (one_of(rng, &[2, 33, 300, 5000]), one_of(rng, &[3.0, 80.0]));
-    let logits = b.tensor(&random(rng, 5 * cols, size), cols);
+    let (cols, size) = (one_of(rng, &[2, 33, 300, 9000]), one_of(rng, &[3.0, 80.0]));
+    // Coarse logits have many equals.
+    let grid = one_of(rng, &[2.0, 1e5]);
+    let logits = Vec::from_iter(random(rng, 5 * cols, size).into_iter().map(|logit| (logit * grid).round() / grid));
+    let (logits, table) = (b.tensor(&logits, cols), random_tensor(b, rng, cols + 3, 1));
     let masks = [1, 2].map(|left| TokenMask::new(cols, |token| token % 3 != left));
-    let rules = [(0.0, None), (0.0, Some(0)), (1.0, Some(0)), (0.6, Some(1)), (1.5, None)];
-    let rules = rules.map(|(temperature, mask)| Pick {
+    let earlier = Vec::from_iter((0..cols).map(|_| rng.u32(..cols as u32)));
+    let scored = [0, cols as u32 - 1, 1];
+    let kinds = [(0.0, None), (0.0, Some(0)), (1.0, Some(0)), (0.6, Some(1)), (1.5, None)];
+    let rules = kinds.repeat(3).into_iter().map(|(temperature, mask)| SamplingParams {
         temperature,
         draw: rng.f32(),
         mask: mask.map(|mask: usize| &masks[mask]),
+        repetition_penalty: one_of(rng, &[1.0, 1.5]),
+        earlier: &earlier[..rng.usize(..cols)],
+        min_p: one_of(rng, &[0.0, SamplingParams::MIN_P]),
+        top_k: one_of(rng, &[0, 0, 1, 3, 50]),
+        top_p: one_of(rng, &[1.0, 1.0, 0.83, 0.0]),
+        scored: &scored[..rng.usize(..=3)],
     });
-    let (mut results, mut picked) = (Vec::new(), Vec::new());
-    b.log_probs(&logits, 1, &[0, cols as u32 - 1], &mut results);
-    b.pick(&logits, rules.into_iter(), &mut picked);
-    // In small digits, so that a token which is off by one is far off.
-    results.extend(
-        picked.iter().flat_map(|picked| [(picked.token % 71) as f32, (picked.token / 71) as f32, picked.log_prob]),
-    );
+    let rules: Vec<SamplingParams> = rules.collect();
+    let ([mut first, mut rest], mut sampler) = (<[Samples; 2]>::default(), B::Sampler::default());
+    b.sample(&logits, rules.iter().copied(), &mut first);
+    let (mut rows, mut looked_up) = (B::Indices::default(), B::Tensor::default());
+    b.write_sampler(rules[5..].iter().copied(), 2, &mut sampler);
+    b.graph(true, |b| {
+        for round in 0..2 {
+            b.draw(&logits, &mut sampler, round, 3, &mut rows);
+            b.gather(&table, &rows, &mut looked_up, round > 0);
+        }
+    });
+    b.read_samples(&sampler, &mut rest);
+    let mut results = values(b, &looked_up);
+    for samples in [first, rest] {
+        for (row, sampled) in samples.iter().enumerate() {
+            // In small digits, so that a token which is off by one is far off.
+            results.extend([(sampled.token % 71) as f32, (sampled.token / 71) as f32, sampled.log_prob]);
+            results.extend(samples.scores(row));
+        }
+    }
     results
 }
 

@@ -20,6 +20,8 @@ pub struct Compute {
     pub weights: Precision,
     /// Keep packed weights on disk, for a quicker start.
     pub weight_cache: bool,
+    /// Make every model from its `config.json` alone.
+    pub random_weights: bool,
     /// The name of an instruction set, or `auto` for the fastest that this CPU has.
     pub instructions: String,
 }
@@ -84,6 +86,7 @@ impl Default for Compute {
             devices: count(1),
             weights: Precision::Int8,
             weight_cache: true,
+            random_weights: false,
             instructions: "auto".into(),
         }
     }
@@ -99,7 +102,8 @@ pub struct Hearing {
     pub min_window_s: NonZeroUsize,
     pub gpus: Vec<usize>,
     pub workers: NonZeroUsize,
-    pub mailbox: NonZeroUsize,
+    /// Zero follows `server.max_sessions`.
+    pub mailbox: usize,
     pub batch: NonZeroUsize,
 }
 
@@ -111,7 +115,7 @@ impl Default for Hearing {
             min_window_s: count(10),
             gpus: Vec::new(),
             workers: count(1),
-            mailbox: count(64),
+            mailbox: 0,
             batch: count(4),
         }
     }
@@ -126,12 +130,13 @@ pub struct Sight {
     pub picture_tokens: NonZeroUsize,
     pub gpus: Vec<usize>,
     pub workers: NonZeroUsize,
-    pub mailbox: NonZeroUsize,
+    /// Zero follows `server.max_sessions`.
+    pub mailbox: usize,
 }
 
 impl Default for Sight {
     fn default() -> Self {
-        Self { enabled: true, picture_tokens: count(256), gpus: Vec::new(), workers: count(1), mailbox: count(64) }
+        Self { enabled: true, picture_tokens: count(256), gpus: Vec::new(), workers: count(1), mailbox: 0 }
     }
 }
 
@@ -149,7 +154,8 @@ pub struct Thinker {
     pub background_chunk: NonZeroUsize,
     pub gpus: Vec<usize>,
     pub workers: NonZeroUsize,
-    pub mailbox: NonZeroUsize,
+    /// Zero follows `server.max_sessions`.
+    pub mailbox: usize,
     pub batch: NonZeroUsize,
     /// How far ahead of its deadlines it works while callers compete.
     pub lead_ms: u32,
@@ -166,7 +172,7 @@ impl Default for Thinker {
             background_chunk: count(16),
             gpus: Vec::new(),
             workers: count(1),
-            mailbox: count(64),
+            mailbox: 0,
             batch: count(16),
             lead_ms: 1500,
         }
@@ -194,7 +200,8 @@ pub struct Talker {
     /// Also those of code2wav.
     pub gpus: Vec<usize>,
     pub workers: NonZeroUsize,
-    pub mailbox: NonZeroUsize,
+    /// Zero follows `server.max_sessions`.
+    pub mailbox: usize,
     pub lead_ms: u32,
 }
 
@@ -214,7 +221,7 @@ impl Default for Talker {
             predictor_top_p: 0.8,
             gpus: Vec::new(),
             workers: count(1),
-            mailbox: count(64),
+            mailbox: 0,
             lead_ms: 4000,
         }
     }

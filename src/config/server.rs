@@ -36,6 +36,8 @@ pub struct Server {
     pub max_events_per_s: NonZeroU32,
     /// A client that sends nothing for this long, not even an answer to a ping, is disconnected.
     pub peer_timeout_s: NonZeroU64,
+    /// How long a job may wait for the models before it fails. Zero is for ever.
+    pub job_timeout_s: u32,
     /// How long replies have to finish after a signal to stop.
     pub drain_s: u32,
     pub log_format: LogFormat,
@@ -66,6 +68,7 @@ impl Default for Server {
             max_json_depth: 64,
             max_events_per_s: const { NonZeroU32::new(2000).unwrap() },
             peer_timeout_s: const { NonZeroU64::new(60).unwrap() },
+            job_timeout_s: 120,
             drain_s: 20,
             log_format: LogFormat::Text,
         }

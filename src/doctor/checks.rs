@@ -49,7 +49,7 @@ impl Findings {
 
     pub fn wrappers(&mut self, cuda: &mut Cuda) -> Result<()> {
         let verdicts = cuda.check_wrappers();
-        cuda.rest().context("while checking the instructions")?;
+        cuda.synchronize().context("while checking the instructions")?;
         for (name, is_right) in verdicts {
             self.note(&format!("instruction: {name}"), &[f32::from(!is_right)], 0.0);
         }
@@ -60,7 +60,7 @@ impl Findings {
         for ((name, seeds, own), (_, _, twin)) in cases().into_iter().zip(cases()) {
             let mut error = |seed| {
                 let found = own(device, &mut Rng::with_seed(seed));
-                device.rest().with_context(|| format!("in case {seed} of {name}"))?;
+                device.synchronize().with_context(|| format!("in case {seed} of {name}"))?;
                 Ok(distance(&found, &twin(&mut Reference::of::<B>(), &mut Rng::with_seed(seed))))
             };
             self.note(name, &(0..seeds).map(&mut error).collect::<Result<Vec<_>>>()?, B::TOLERANCE);
@@ -71,7 +71,7 @@ impl Findings {
     pub fn models<B: Instrument>(&mut self, device: &mut B) -> Result<()> {
         for ((name, own), (_, twin)) in models().into_iter().zip(models()) {
             let found = own(device)?(device);
-            device.rest().with_context(|| format!("in a tiny {name}"))?;
+            device.synchronize().with_context(|| format!("in a tiny {name}"))?;
             let reference = &mut Reference::of::<B>();
             let expected = twin(reference)?(reference);
             let errors: Vec<f32> =

@@ -5,9 +5,10 @@ mod timings;
 
 use anyhow::{Result, ensure};
 
-use crate::compute::{Cpu, Gpu, Instrument, Limits};
+use crate::compute::{Cpu, Gpu, Instrument, Peaks};
 use crate::config::Config;
-use crate::engine::{Machine, precision};
+use crate::engine::Machine;
+use crate::models::architecture::precision;
 use crate::models::trial::Size;
 use checks::Findings;
 
@@ -17,14 +18,14 @@ pub fn run(config: &Config, timed: Option<Size>) -> Result<()> {
     describe_hardware();
     let mut findings = Findings::default();
     match machine {
-        Machine::Cpu(mut lanes) => {
-            let cpu = lanes.device(0);
+        Machine::Cpu(mut devices) => {
+            let cpu = devices.device(0);
             findings.begin(&format!("the CPU with {}", cpu.instructions()));
             findings.operations(cpu)?;
             finish(cpu, findings, config, timed)
         }
-        Machine::Cuda(mut lanes) => {
-            let cuda = lanes.device(0);
+        Machine::Cuda(mut devices) => {
+            let cuda = devices.device(0);
             findings.begin(&format!("cuda:{}", cuda.gpu().ordinal));
             findings.wrappers(cuda)?;
             cuda.allocate_exactly(true);
@@ -35,7 +36,7 @@ pub fn run(config: &Config, timed: Option<Size>) -> Result<()> {
     }
 }
 
-fn finish<B: Instrument + Limits>(
+fn finish<B: Instrument + Peaks>(
     device: &mut B,
     mut findings: Findings,
     config: &Config,

@@ -25,7 +25,7 @@ struct Bench<'a, B> {
     operations_per_s: f64,
 }
 
-pub fn run<B: Instrument + Limits>(device: &mut B, size: Size, precision: Precision) -> Result<()> {
+pub fn run<B: Instrument + Peaks>(device: &mut B, size: Size, precision: Precision) -> Result<()> {
     let mut bench = Bench { device, size, bytes_per_s: 0.0, operations_per_s: 0.0 };
     let (bytes, rounds, mut operations) = (size.choose(1 << 30, 1 << 20), size.choose(4096, 2), 0.0);
     let stock = bench.device.stock(bytes);
@@ -44,13 +44,13 @@ pub fn run<B: Instrument + Limits>(device: &mut B, size: Size, precision: Precis
     bench.stages(precision)
 }
 
-impl<B: Instrument + Limits> Bench<'_, B> {
+impl<B: Instrument + Peaks> Bench<'_, B> {
     /// The best of three runs, each of as many calls as fill a tenth of a second.
     fn seconds(&mut self, mut work: impl FnMut(&mut B)) -> Result<f64> {
         let mut run = |calls: u32| -> Result<f64> {
             let start = Instant::now();
             (0..calls).for_each(|_| work(self.device));
-            self.device.rest()?;
+            self.device.synchronize()?;
             Ok(start.elapsed().as_secs_f64() / f64::from(calls))
         };
         let once = run(1).and_then(|_| run(1))?;
@@ -103,7 +103,8 @@ impl<B: Instrument + Limits> Bench<'_, B> {
         }
         let rows = self.scale(65_536, 4096);
         let matrix = self.device.matrix(&weights(rng, 64, 7, 64, Activation::None), Precision::F32);
-        let (x, conv) = (random_tensor(self.device, rng, rows, 64), Conv { leak: 0.1, ..Conv::same(rows, 7, 3) });
+        let (x, span) = (random_tensor(self.device, rng, rows, 64), [ConvSpan::same(0..rows, 7, 3)]);
+        let conv = Conv { dilation: 3, leak: 0.1, ..Conv::over(&span) };
         let cost = Cost::Operations(2 * rows * 7 * 64 * 64);
         self.row(&format!("convolution {rows} x 64, 7 taps"), cost, |b| {
             b.conv(&x, &matrix, &conv, &mut out, Merge::plus(&x))
@@ -161,9 +162,10 @@ impl<B: Instrument + Limits> Bench<'_, B> {
         self.row(&format!("norm {rows} x 960"), both_ways, |b| b.norm(&x, &norm, Activation::None, &mut out, false))?;
         self.row(&format!("gather {rows} x 960"), both_ways, |b| b.gather(&x, &order, &mut out, false))?;
         self.row("embed 64 tokens", Cost::Latency, |b| b.embed(&table, &few, &mut out))?;
-        let (rule, mut picked) = (Pick { temperature: 0.8, draw: 0.5, mask: None }, Vec::new());
+        let (rule, mut sampled) =
+            (SamplingParams { temperature: 0.8, draw: 0.5, ..Default::default() }, Samples::default());
         self.row("sample a token and read it back", Cost::Latency, |b| {
-            b.pick(&logits, [rule].into_iter(), &mut picked)
+            b.sample(&logits, [rule].into_iter(), &mut sampled)
         })?;
         self.row("spline and gaussians, 64 rows", Cost::Latency, |b| {
             b.invert_spline(&knots, 5.0, &mut pair, 0);
@@ -208,6 +210,7 @@ impl<B: Instrument + Limits> Bench<'_, B> {
 fn weight_bytes<B: Instrument>(count: usize, precision: Precision) -> usize {
     match precision {
         Precision::Int8 => count + count / QUANT_BLOCK * size_of::<u16>(),
+        Precision::Int16 => count * size_of::<i16>(),
         Precision::F32 => count * B::FULL_PRECISION.1,
     }
 }

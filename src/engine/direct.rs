@@ -1,22 +1,26 @@
 //! One model at a time on the caller's own thread, with no scheduler: for the command line.
 
+use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use super::placement::{Machine, cpu_devices, open_checkpoint, precision};
-use super::stages::Speaker;
-use crate::compute::{Backend, Cpu, PAGE_TOKENS, PageTable, Pages, Pick};
+use super::devices::{Machine, cpu_devices};
+use crate::compute::{Backend, Cpu, PAGE_TOKENS, PageTable, Pages, Samples, SamplingParams};
 use crate::config::Config;
+use crate::models::architecture::{Host, Part, precision};
+use crate::models::batch::{self, Limits, Model};
 use crate::models::hub::Checkpoint;
-use crate::models::llama::{self, Llama};
-use crate::models::vits::{self, Manner};
-use crate::speech::Clauses;
+use crate::models::registry::Component;
+use crate::models::roles::{Decoder, Delivery, Speech, Talker, Text};
+use crate::models::tokens::TokenBatch;
+use crate::models::vits::{self, TalkerOptions};
 
 pub struct Narrator {
     device: Cpu,
-    speakers: Vec<Speaker<Cpu>>,
-    noise: f32,
+    talker: vits::Talker<Cpu>,
+    vocoder: vits::Vocoder<Cpu>,
     random: fastrand::Rng,
 }
 
@@ -34,93 +38,123 @@ impl Narrator {
             "only Piper's voices speak without a server, and talker.model names the thinker"
         );
         let mut device = cpu_devices(&config.compute)?.swap_remove(0);
-        let checkpoint = Checkpoint::open(&config.talker.model)?;
-        let speakers = config.talker.voices.iter().map(|name| Speaker::load(&mut device, &checkpoint, name));
-        let speakers = speakers.collect::<Result<_>>()?;
-        Ok(Self { device, speakers, noise: config.talker.noise, random: fastrand::Rng::with_seed(seed) })
+        let (checkpoint, precision) =
+            (Checkpoint::open(&config.talker.model)?, precision(&config.compute).at_least_int16());
+        let voices = vits::load_voices(&mut device, &checkpoint, &config.talker.voices, precision)?;
+        let (talker, vocoder) =
+            (vits::Talker::new(Arc::clone(&voices), &config.talker), vits::Vocoder::new(voices, &config.code2wav));
+        Ok(Self { device, talker, vocoder, random: fastrand::Rng::with_seed(seed) })
     }
 
-    /// Cuts the text into clauses as a reply is cut, unless it is to be said `in_one_breath`. Voices are taken in turn.
-    pub fn say(&mut self, text: &str, voice: usize, in_one_breath: bool) -> Result<Narration> {
-        let speaker = &self.speakers[voice % self.speakers.len()];
-        let (device, scratch, mut cutter) = (&mut self.device, &mut vits::Scratch::default(), Clauses::new());
-        let clauses = match in_one_breath {
-            true => vec![crate::speech::Clause { text: text.into(), silent: false }],
-            false => [cutter.push(text), cutter.finish()].concat(),
-        };
+    /// Cuts the text into clauses as a reply is cut, unless it is to be said as one. Voices are taken in turn.
+    pub fn say(&mut self, text: &str, voice: usize, is_one_clause: bool) -> Result<Narration> {
+        let voices = self.talker.voices();
+        let delivery = Delivery { voice: voice % voices.len(), speed: 1.0 };
+        self.talker.options = TalkerOptions { seed: Some(self.random.u64(..)), is_one_clause, keeps_silence: true };
+        let text = vec![Text::Start(delivery, Arc::default()), Text::Piece(text.into()), Text::End];
+        let codes = run_alone(&self.talker, &mut self.device, text)?;
         let mut narration =
-            Narration { samples: Vec::new(), sample_rate: speaker.vits.sample_rate(), words: Vec::new() };
+            Narration { samples: Vec::new(), sample_rate: voices[delivery.voice].sample_rate, words: Vec::new() };
         let mut offset = 0;
-        for written in clauses {
-            let manner = Manner { speed: 1.0, noise: self.noise, seed: self.random.u64(..) };
-            let (clause, frames) = speaker.begin(device, written, manner, scratch)?;
-            let start = narration.samples.len();
-            narration.words.extend(clause.words.iter().map(|word| (offset + word.text_end, start + word.sample_end)));
-            offset += clause.text.len();
-            if let Some(mut frames) = frames {
-                while !speaker.vits.refine(device, &mut frames, scratch) {}
-                narration.samples.extend(speaker.vits.sound(device, &frames, 0..frames.count(), scratch));
+        for speech in run_alone(&self.vocoder, &mut self.device, codes)? {
+            match speech {
+                Speech::Clause(clause) => {
+                    let start = narration.samples.len();
+                    narration
+                        .words
+                        .extend(clause.words.iter().map(|word| (offset + word.text_end, start + word.sample_end)));
+                    offset += clause.text.len();
+                }
+                Speech::Audio(samples) => narration.samples.extend(samples),
             }
         }
         Ok(narration)
     }
 }
 
+fn run_alone<M: Model<Cpu>>(model: &M, device: &mut Cpu, inputs: Vec<M::Input>) -> Result<Vec<M::Output>> {
+    let limits = Limits { batch: 1, is_shared: false };
+    let mut memory = model.memory(device, limits);
+    Ok(batch::run(model, device, (&mut memory, limits), vec![inputs])?.swap_remove(0))
+}
+
+/// Prefills `prompt` random tokens in the configured chunks, and decodes `reply` for each of `batch` empty sequences.
+#[derive(Clone, Copy)]
+pub struct ThinkerTrial {
+    pub prompt: NonZeroUsize,
+    pub reply: NonZeroUsize,
+    pub batch: usize,
+    pub rounds: usize,
+}
+
 /// Tokens per second, once for each round.
+#[derive(Default)]
 pub struct ThinkerSpeed {
     pub prefill: Vec<f64>,
     pub decode: Vec<f64>,
 }
 
-/// Reads `prompt` random tokens in the configured chunks, and writes `reply` tokens for each of `batch` empty sequences.
-pub fn thinker_speed(
-    config: &Config,
-    prompt: usize,
-    reply: usize,
-    batch: usize,
-    rounds: usize,
-) -> Result<ThinkerSpeed> {
-    match Machine::choose(config)? {
-        Machine::Cpu(mut lanes) => measure_thinker(lanes.device(0), config, [prompt, reply, batch], rounds),
-        Machine::Cuda(mut lanes) => measure_thinker(lanes.device(0), config, [prompt, reply, batch], rounds),
+impl ThinkerTrial {
+    pub fn run(self, mut config: Config) -> Result<ThinkerSpeed> {
+        config.thinker.context_tokens = self.prompt.max(self.reply);
+        match Machine::choose(&config)? {
+            Machine::Cpu(mut devices) => self.run_on(devices.device(0), &config),
+            Machine::Cuda(mut devices) => self.run_on(devices.device(0), &config),
+        }
+    }
+
+    fn run_on<B: Backend>(self, device: &mut B, config: &Config) -> Result<ThinkerSpeed> {
+        let decoder = Component::open(Part::Decoder, config)?;
+        let mut timer = DecoderTimer {
+            device,
+            trial: self,
+            chunk: config.thinker.prefill_chunk.get(),
+            speed: ThinkerSpeed::default(),
+        };
+        let fits = decoder.footprint(1).and_then(|needed| needed.ensure_room(timer.device));
+        fits.and_then(|()| decoder.load(&mut timer)).with_context(|| format!("cannot load {}", decoder.name()))?;
+        Ok(timer.speed)
     }
 }
 
-fn measure_thinker<B: Backend>(
-    device: &mut B,
-    config: &Config,
-    [prompt, reply, batch]: [usize; 3],
-    rounds: usize,
-) -> Result<ThinkerSpeed> {
-    let (checkpoint, context) = (open_checkpoint(&config.thinker.model, &config.compute)?, prompt.max(reply));
-    let llama = Llama::load(device, &checkpoint, precision(&config.compute), context);
-    let llama = llama.with_context(|| format!("cannot load {}", checkpoint.name()))?;
-    let page_count = batch * context.div_ceil(PAGE_TOKENS);
-    let (mut kv, mut scratch) = (device.kv(llama.kv_shape(), page_count), llama::Scratch::default());
-    let (mut step, mut picked, mut random) = (llama::Step::default(), Vec::new(), fastrand::Rng::with_seed(0));
-    let mut measure = |sequences: usize, tokens: usize, chunk: usize| {
-        let mut tables: Vec<_> = (0..sequences).map(|_| PageTable::with_capacity(tokens)).collect();
-        let (mut pages, began) = (Pages::new(page_count), Instant::now());
-        for known in (0..tokens).step_by(chunk) {
-            let rows = chunk.min(tokens - known);
-            step.clear();
-            for table in &mut tables {
-                pages.extend(table, rows, |_, _| {}).expect("there are pages for every sequence");
-                step.tokens.extend((0..rows).map(|_| random.u32(..llama.config.vocabulary as u32)));
-                step.layout.push(rows, table);
-                step.wanted.extend((chunk == 1 || table.len() == tokens).then_some(step.tokens.len() as u32 - 1));
+struct DecoderTimer<'a, B> {
+    device: &'a mut B,
+    trial: ThinkerTrial,
+    chunk: usize,
+    speed: ThinkerSpeed,
+}
+
+impl<B: Backend> Host<B> for DecoderTimer<'_, B> {
+    fn decoder<M: Decoder<B>>(&mut self, _: &Checkpoint, mut load: impl FnMut(&mut B) -> Result<M>) -> Result<()> {
+        let (device, ThinkerTrial { prompt, reply, batch: sequences, rounds }) = (&mut *self.device, self.trial);
+        let (decoder, page_count) = (load(device)?, sequences * prompt.max(reply).get().div_ceil(PAGE_TOKENS));
+        let (mut kv, mut scratch) = (device.kv(decoder.kv_shape(), page_count), M::Scratch::default());
+        let (mut batch, mut samples, mut random) =
+            (TokenBatch::default(), Samples::default(), fastrand::Rng::with_seed(0));
+        let mut measure = |sequences: usize, tokens: usize, chunk: usize| {
+            let mut tables: Vec<_> = (0..sequences).map(|_| PageTable::with_capacity(tokens)).collect();
+            let (mut pages, began) = (Pages::new(page_count), Instant::now());
+            for known in (0..tokens).step_by(chunk) {
+                let rows = chunk.min(tokens - known);
+                batch.clear();
+                for table in &mut tables {
+                    pages.extend(table, rows, |_, _| {}).expect("there are pages for every sequence");
+                    batch.tokens.extend((0..rows).map(|_| random.u32(..decoder.vocabulary() as u32)));
+                    batch.layout.push(rows, table);
+                    batch.wanted.extend((chunk == 1 || table.len() == tokens).then_some(batch.tokens.len() as u32 - 1));
+                }
+                let logits = decoder.forward(device, &batch, &mut kv, &mut scratch);
+                if !batch.wanted.is_empty() {
+                    device.sample(logits, batch.wanted.iter().map(|_| SamplingParams::default()), &mut samples);
+                }
             }
-            llama.forward(device, &step, &mut kv, &mut scratch);
-            if !step.wanted.is_empty() {
-                device.pick(&scratch.logits, step.wanted.iter().map(|_| Pick::default()), &mut picked);
-            }
-        }
-        (sequences * tokens) as f64 / began.elapsed().as_secs_f64()
-    };
-    // The first round only warms up.
-    let rounds =
-        (0..=rounds).map(|_| (measure(1, prompt, config.thinker.prefill_chunk.get()), measure(batch, reply, 1)));
-    let (prefill, decode) = rounds.collect::<Vec<_>>().into_iter().skip(1).unzip();
-    device.rest()?;
-    Ok(ThinkerSpeed { prefill, decode })
+            (sequences * tokens) as f64 / began.elapsed().as_secs_f64()
+        };
+        // The first round only warms up.
+        let rounds = Vec::from_iter(
+            (0..=rounds).map(|_| (measure(1, prompt.get(), self.chunk), measure(sequences, reply.get(), 1))),
+        );
+        (self.speed.prefill, self.speed.decode) = rounds.into_iter().skip(1).unzip();
+        Ok(device.synchronize()?)
+    }
 }

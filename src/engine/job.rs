@@ -6,9 +6,10 @@ use std::time::Duration;
 pub use super::admission::Full;
 use crate::functions::{Grammars, Tools};
 use crate::media::{Framing, Pixels};
+pub use crate::models::embeddings::Embeddings;
+pub use crate::models::error::ModelError;
 pub use crate::models::llama::{Message, Role};
-pub use crate::models::sight::Sight;
-pub use crate::models::whisper::Transcript;
+pub use crate::models::roles::{Clause, Delivery, Transcript, Utterance, Voice};
 
 /// A thinker that hears is given at most this much of a conversation as sound, and the rest as transcripts.
 pub const MAX_SOUND_SECONDS: usize = 160;
@@ -21,22 +22,27 @@ pub struct JobId(pub u64);
 pub enum Job {
     /// Ends in [`Report::Heard`].
     Hear(Utterance),
+    /// The same for a recording, which yields to live turns.
+    Upload(Utterance),
     /// Takes a picture in the [`Capabilities::framing`]. Ends in [`Report::Seen`].
     See(Pixels, Urgency),
     /// Streams text or speech, and ends in [`Report::Finished`].
-    Reply(Reply),
+    Reply(Completion),
     /// Asks whether the last message, the user's, is a finished turn. Ends in [`Report::TurnEnd`]. It is given the
     /// reply that would follow, and leaves in the cache what that one will need.
-    WeighTurnEnd(Reply),
-    /// Reads the start of a reply's prompt into the cache, in idle time. Ends in [`Report::Finished`].
-    Prepare(Reply),
+    WeighTurnEnd(Completion),
+    /// Puts the start of a reply's prompt in the prefix cache, in idle time. Ends in [`Report::Finished`].
+    Prefill(Completion),
     /// Asks a question that takes a yes or a no. Ends in [`Report::Odds`].
     Judge(Vec<Message>),
     /// Streams these very words, as a reply would.
     Say(String, Option<Delivery>),
     /// A job that may never be wanted. Until it is hastened it yields to all that is soon due, and a reply goes no
     /// further than its first words.
-    Provisional(Box<Job>),
+    Speculative(Box<Job>),
+    /// A stream of utterances, one in each period, whose state stays at one worker. Each that is pushed gives a
+    /// [`Report::Heard`] and is due a period after the last. Once closed, it ends in [`Report::Finished`].
+    Listen { period: Duration },
 }
 
 /// Who is waiting for a job.
@@ -50,20 +56,9 @@ pub enum Urgency {
     Awaited,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Utterance {
-    /// Mono, at the models' rate of 16 kHz, of any length.
-    pub samples: Arc<[f32]>,
-    /// One of [`Capabilities::languages`]. `None` takes the configured language, or detects it.
-    pub language: Option<String>,
-    /// Text that is likely to come before this speech, as a hint for spelling.
-    pub prompt: Option<String>,
-    /// The first words are enough, and soon is better than exact.
-    pub is_glimpse: bool,
-}
-
+/// What the thinker is to continue, and how.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Reply {
+pub struct Completion {
     /// The whole conversation, instructions first. The thinker reuses the cache of whatever prefix it has
     /// seen, so editing or cutting history needs no further call. Neighbours with one role are joined, and
     /// the oldest turns are left out when the context is full.
@@ -84,15 +79,7 @@ pub struct Sampling {
     pub seed: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Delivery {
-    /// An index into [`Capabilities::voices`].
-    pub voice: usize,
-    /// 1 is the voice's own pace.
-    pub speed: f32,
-}
-
-/// One result of a job. Results that were on their way can still arrive after a cancel.
+/// One result of a job. Results that were on their way can still arrive after a cancel or a failure.
 #[derive(Clone, Debug, PartialEq, actix::Message)]
 #[rtype(result = "()")]
 pub struct Progress {
@@ -100,14 +87,14 @@ pub struct Progress {
     pub report: Report,
 }
 
-/// A job's first report is `Accepted` or `Refused`. An accepted job ends exactly once, unless it is cancelled.
+/// A job's first report is `Accepted` or `Refused`. An accepted job always ends, unless it is cancelled.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Report {
     Accepted,
-    /// A stage's queue is full. Nothing was done, and the same job may be submitted again.
-    Refused(String),
+    /// This stage's queue is full. Nothing was done, and the same job may be submitted again.
+    Refused(Stage),
     Heard(Transcript),
-    Seen(Sight),
+    Seen(Embeddings),
     /// The logarithm of the odds of yes against no.
     Odds(f32),
     /// The probability that the user has finished.
@@ -121,9 +108,55 @@ pub enum Report {
     /// A reply's calls come after all its words and sound. They are whole only if it finishes within its tokens.
     Call(CallPiece),
     Finished(Ending),
-    Failed(String),
+    Failed(JobError),
     /// The session's first turn was turned away, so that those who are talking already keep their pace.
     Busy(Full),
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum JobError {
+    #[error(transparent)]
+    Model(#[from] ModelError),
+    #[error("this server has no {}", .0.name())]
+    NoStage(Stage),
+    #[error("this server has no such voice")]
+    NoVoice,
+    #[error("{0}")]
+    Picture(String),
+    #[error("the {} failed; the server's log has the cause", .0.name())]
+    Panicked(Stage),
+    #[error("{0}")]
+    Device(String),
+    #[error("the remote thinker {0}")]
+    Remote(String),
+    #[error("the server is overloaded, and this waited more than {0} s for it; try again later")]
+    TimedOut(u32),
+    #[error("the stream is more than {0} units behind")]
+    Behind(usize),
+}
+
+/// In the order that a turn passes through them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    Hearing,
+    /// Only for a thinker that hears. To an operator it is part of hearing.
+    AudioEncoder,
+    Sight,
+    Thinker,
+    Talker,
+    Code2wav,
+}
+
+impl Stage {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Hearing | Self::AudioEncoder => "hearing",
+            Self::Sight => "sight",
+            Self::Thinker => "thinker",
+            Self::Talker => "talker",
+            Self::Code2wav => "code2wav",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -132,24 +165,6 @@ pub enum CallPiece {
     Name(String),
     /// More of its JSON.
     Arguments(String),
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Clause {
-    /// As written, with its spacing: a reply's clauses add up to its text.
-    pub text: String,
-    /// Where each spoken word ends, ascending. Empty, with no audio, if nothing in it can be spoken.
-    pub words: Vec<WordMark>,
-    /// The length of its audio.
-    pub samples: usize,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct WordMark {
-    /// A byte offset into the clause's text.
-    pub text_end: usize,
-    /// Counted from the start of the clause's audio.
-    pub sample_end: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -181,7 +196,7 @@ pub struct Capabilities {
     pub thinker_model: Option<String>,
     /// What holds a thinker of our own to its tools' schemas.
     pub grammars: Option<Arc<Grammars>>,
-    /// The context of a thinker that is on another server. It has no logits to give and no cache to prepare, and it
+    /// The context of a thinker that is on another server. It has no logits to give and no cache to prefill, and it
     /// takes pictures as files.
     pub remote_context: Option<usize>,
     /// The most pictures that one prompt can hold. Zero on a server that does not see.
@@ -195,12 +210,4 @@ impl Capabilities {
     pub fn thinks_here(&self) -> bool {
         self.thinker_model.is_some() && self.remote_context.is_none()
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Voice {
-    pub name: String,
-    pub sample_rate: u32,
-    /// Its talker takes a reply token by token, and not clause by clause.
-    pub streams: bool,
 }

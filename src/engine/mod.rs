@@ -1,47 +1,53 @@
 //! Runs the models for every session.
 //!
-//! A session submits a [`Job`]. The scheduler follows its `course` through the stages, and lends each device to one
-//! worker at a time, for one short step, by earliest deadline.
+//! A session submits a [`Job`]. The `scheduler` admits it, places it on a `worker` at each of its stages, and sets its
+//! deadline. Each worker steps its model over a batch of its most urgent jobs, and sends the results straight to the
+//! next stage, or to the session. On a CPU the workers take turns, by the scheduler's `leases`.
 
 mod admission;
-mod course;
+mod capacity;
+mod deadline;
+mod devices;
 mod direct;
+mod fading;
 mod job;
-mod omni;
+mod jobs;
+mod leases;
+mod message;
+mod outlet;
 mod pipeline;
-mod placement;
+mod plan;
+mod priority;
+mod queue;
 mod remote;
-mod schedule;
 mod scheduler;
-mod stage;
-mod stages;
+mod sequences;
 mod stopwatch;
-mod streaming;
+mod telemetry;
 #[cfg(test)]
 mod tests;
-mod voicing;
+mod thinker;
 mod worker;
+mod worker_pool;
 
 use std::sync::Arc;
 
-use actix::{Actor, Arbiter, Recipient, System};
+use actix::{AsyncContext, Recipient, System};
 use anyhow::Context;
 use tokio::sync::{oneshot, watch};
 
 use crate::compute::Backend;
 use crate::config::Config;
-use admission::{Admission, Lane};
+use crate::models::batch::SessionId;
 pub use admission::{Applicant, Tenant};
-pub use direct::{Narrator, thinker_speed};
+use devices::Devices;
+pub use devices::Machine;
+pub use direct::{Narrator, ThinkerTrial};
 pub use job::*;
+use message::JobKey;
 use pipeline::Pipeline;
-use placement::Lanes;
-pub use placement::{Machine, precision};
-use remote::Remote;
-use schedule::Schedule;
 use scheduler::{Admit, Request, Scheduler};
-use stage::{SeatId, Ticket};
-pub use stopwatch::Stopwatch;
+pub use stopwatch::{time_job, time_streams};
 
 /// A handle on the scheduler and its stage workers.
 #[derive(Clone)]
@@ -56,48 +62,38 @@ impl Engine {
     /// Downloads, loads and warms up the models, and starts the actors on threads of their own.
     /// Blocks until they are ready. Needs no running actix system.
     pub fn start(config: &Config) -> anyhow::Result<Self> {
+        if config.compute.random_weights {
+            tracing::warn!(
+                "the weights are random: speed and memory are the models' own, but all that is heard or said is nonsense"
+            );
+        }
         match Machine::choose(config)? {
-            Machine::Cpu(lanes) => Self::start_on(lanes, config),
-            Machine::Cuda(lanes) => Self::start_on(lanes, config),
+            Machine::Cpu(devices) => Self::start_on(devices, config.clone()),
+            Machine::Cuda(devices) => Self::start_on(devices, config.clone()),
         }
     }
 
-    fn start_on<B: Backend + Unpin>(lanes: Lanes<B>, config: &Config) -> anyhow::Result<Self> {
-        let Pipeline { capabilities, workers, remote, lanes, warm_ups } = Pipeline::load(lanes, config)?;
-        let warm_up = |lane| warm_ups.iter().filter(|((own, _), _)| *own == lane).map(|(_, took)| took).sum();
-        let gauges = lanes
-            .devices
-            .iter()
-            .take_while(|devices| !devices.is_empty())
-            .enumerate()
-            .map(|(lane, devices)| Lane::new(devices.len(), warm_up(lane)));
-        let (admission, (report_loss, lost)) =
-            (Admission::new(config.server.clone(), gauges.collect()), watch::channel(None));
-        let posts = workers.iter().map(|(post, _)| *post).chain(remote.iter().map(|(post, _)| *post));
-        let schedule = Schedule::new(admission, capabilities.voices.clone(), posts);
-
-        let (started, door) = std::sync::mpsc::sync_channel(1);
+    fn start_on<B: Backend>(devices: Devices<B>, config: Config) -> anyhow::Result<Self> {
+        let load = async move || {
+            // Workers are given the scheduler's address before it runs.
+            let (context, (report_loss, lost)) = (actix::Context::new(), watch::channel(None));
+            let (capabilities, jobs, workers) = Pipeline::load(devices, &config, context.address())?.finish();
+            let scheduler = context.run(Scheduler::new(jobs, workers, report_loss));
+            Ok(Self {
+                capabilities: capabilities.into(),
+                door: scheduler.clone().recipient(),
+                scheduler: scheduler.recipient(),
+                lost,
+            })
+        };
+        let (loaded, engine) = std::sync::mpsc::sync_channel(1);
         let run = move || {
             let system = System::new();
-            system.block_on(async {
-                let start = |(_, worker)| Actor::start_in_arbiter(&Arbiter::new().handle(), |_| worker);
-                let remote = remote
-                    .map(|(_, endpoint)| Remote::start_in_arbiter(&Arbiter::new().handle(), |_| Remote::new(endpoint)));
-                let scheduler = Scheduler::new(
-                    schedule,
-                    workers.into_iter().map(start).collect(),
-                    remote,
-                    lanes.devices,
-                    report_loss,
-                )
-                .start();
-                started.send((scheduler.clone().recipient(), scheduler.recipient())).ok();
-            });
+            loaded.send(system.block_on(load())).ok();
             system.run()
         };
         std::thread::Builder::new().name("scheduler".into()).spawn(run).context("cannot start the scheduler")?;
-        let (door, scheduler) = door.recv().context("cannot start the stage workers")?;
-        Ok(Self { capabilities: Arc::new(capabilities), door, scheduler, lost })
+        engine.recv().context("cannot start the stage workers")?
     }
 
     pub fn capabilities(&self) -> &Arc<Capabilities> {
@@ -111,7 +107,7 @@ impl Engine {
     }
 
     /// Takes one of the server's session slots.
-    pub async fn admit(&self, applicant: Applicant) -> Result<Seat, Full> {
+    pub async fn admit(&self, applicant: Applicant) -> Result<SessionHandle, Full> {
         self.door.send(Admit(applicant)).await.unwrap_or(Err(Full::Closed))
     }
 
@@ -129,28 +125,42 @@ impl Engine {
 }
 
 /// A session's slot. Dropping it cancels the session's jobs, and frees its cache and the slot.
-pub struct Seat {
-    id: SeatId,
+pub struct SessionHandle {
+    id: SessionId,
     scheduler: Recipient<Request>,
 }
 
-impl Seat {
+impl SessionHandle {
+    fn key(&self, job: JobId) -> JobKey {
+        JobKey { session: self.id, job }
+    }
+
     /// Submissions and cancels take effect in the order of the calls.
     pub fn submit(&self, id: JobId, job: Job, results: Recipient<Progress>) {
-        self.scheduler.do_send(Request::Submit(Ticket { seat: self.id, job: id }, job, results));
+        self.scheduler.do_send(Request::Submit(self.key(id), job, results));
     }
 
     pub fn hasten(&self, id: JobId, urgency: Urgency) {
-        self.scheduler.do_send(Request::Hasten(Ticket { seat: self.id, job: id }, urgency));
+        self.scheduler.do_send(Request::Hasten(self.key(id), urgency));
+    }
+
+    /// Gives a stream its next unit.
+    pub fn push(&self, id: JobId, unit: Utterance) {
+        self.scheduler.do_send(Request::Push(self.key(id), Some(unit)));
+    }
+
+    /// Ends a stream, after the units that it has been given.
+    pub fn close(&self, id: JobId) {
+        self.scheduler.do_send(Request::Push(self.key(id), None));
     }
 
     /// Harmless for a job that has ended.
     pub fn cancel(&self, id: JobId) {
-        self.scheduler.do_send(Request::Cancel(Ticket { seat: self.id, job: id }));
+        self.scheduler.do_send(Request::Cancel(self.key(id)));
     }
 }
 
-impl Drop for Seat {
+impl Drop for SessionHandle {
     fn drop(&mut self) {
         self.scheduler.do_send(Request::Leave(self.id));
     }

@@ -1,260 +1,253 @@
-//! Loads the models that a config names, and warms up a worker for each place in their pools.
+//! Loads the models that a config names, and joins their stages: what each is warmed up on, and where its results go.
 
-use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use actix::Addr;
+use anyhow::{Context, Result, ensure};
 
-use super::job::{Capabilities, Delivery, JobId, Message, Reply, Role, Sight, Utterance, Voice};
-use super::omni::{Listening, Omni};
-use super::placement::{Lanes, open_checkpoint, precision};
+use super::admission::Admission;
+use super::devices::Devices;
+use super::job::{Capabilities, Completion, Delivery, Embeddings, Message, Report, Role, Stage, Utterance};
+use super::jobs::Jobs;
+use super::message::{Inlets, Item};
 use super::remote::{Endpoint, PICTURE_SIDE};
-use super::schedule::Post;
-use super::stage::{Grant, Kind, Product, SeatId, Stage, Ticket, Work};
-use super::stages::{Code2wav, Hearing, Seeing, Speaker, Talker, Thinker};
-use super::worker::{Recipe, Worker};
+use super::scheduler::{FirstStages, Scheduler, Workers};
+use super::thinker::{Question, Thinker};
+use super::worker::Convert;
+use super::worker_pool::{StageSpec, WorkerPool};
 use crate::compute::{Backend, PAGE_TOKENS};
 use crate::config::Config;
 use crate::media::{Framing, MODEL_RATE};
+use crate::models::architecture::{Host, Part};
+use crate::models::batch::{self, Limits};
+use crate::models::footprint::Footprint;
 use crate::models::hub::Checkpoint;
-use crate::models::llama::{self, Chat, Llama};
-use crate::models::siglip::{STEPS_PER_LAYER, Siglip};
-use crate::models::whisper::Whisper;
-use crate::speech;
+use crate::models::llama::Chat;
+use crate::models::registry::{self, Component};
+use crate::models::roles::{AudioEncoder, Decoder, Recogniser, Speech, Talker, Text, VisionEncoder, Vocoder};
 
 /// A thinker's cache on a CPU, where only the part that is used takes memory.
 const CPU_CACHE_TOKENS: usize = 32_768;
+/// The requests that a remote thinker is sent at once, unless its mailbox is set.
+const REMOTE_REQUESTS: usize = 64;
 
-pub struct Pipeline<B> {
-    pub capabilities: Capabilities,
-    pub workers: Vec<(Post, Worker<B>)>,
-    pub remote: Option<(Post, Endpoint)>,
-    pub lanes: Lanes<B>,
-    /// How long each stage of a turn took to warm up, by lane: the first guess at what a caller costs.
-    pub warm_ups: BTreeMap<(usize, Kind), Duration>,
+pub struct Pipeline<'a, B: Backend> {
+    config: &'a Config,
+    pool: WorkerPool<B>,
+    capabilities: Capabilities,
+    first_stages: FirstStages,
+    audio_encoders: Inlets<Arc<[f32]>>,
 }
 
-impl<B: Backend> Pipeline<B> {
-    pub fn load(lanes: Lanes<B>, config: &Config) -> Result<Self> {
+impl<'a, B: Backend> Pipeline<'a, B> {
+    pub fn load(devices: Devices<B>, config: &'a Config, scheduler: Addr<Scheduler<B>>) -> Result<Self> {
         let mut pipeline = Self {
+            config,
+            pool: WorkerPool::new(devices, scheduler),
             capabilities: Capabilities::default(),
-            workers: Vec::new(),
-            remote: None,
-            lanes,
-            warm_ups: BTreeMap::new(),
+            first_stages: FirstStages::default(),
+            audio_encoders: Inlets::new(),
         };
-        // Every name is tried before the first large download.
-        let open_if = |enabled: bool, key: &'static str, name: &str| {
-            enabled.then(|| open_checkpoint(name, &config.compute).context(key)).transpose()
-        };
-        let hearing = open_checkpoint(&config.hearing.model, &config.compute).context("hearing.model")?;
-        let thinker =
-            open_if(config.thinker.enabled && !config.remote.is_used(), "thinker.model", &config.thinker.model)?;
-        let failed = |checkpoint: &Checkpoint| format!("cannot load {}", checkpoint.name());
-        let voices = open_if(config.thinker.enabled && config.talker.enabled, "talker.model", &config.talker.model)?;
-        let mut omni = None;
-        if let Some(thinker) = &thinker {
-            omni = Omni::open(thinker, config).with_context(|| failed(thinker))?;
-            omni.iter().try_for_each(|omni| omni.check(&mut pipeline)).with_context(|| failed(thinker))?;
-            for (site, _) in pipeline.lanes.deal(&config.thinker.gpus, config.thinker.workers) {
-                let (device, context) = (pipeline.lanes.device(site), config.thinker.context_tokens.get());
-                Llama::check(device, thinker, precision(&config.compute), context).with_context(|| failed(thinker))?;
-            }
+        // The thinker is the likeliest to be refused, so it is checked before anything else is fetched.
+        let thinker = config.thinker.model.as_str();
+        let own = registry::components_among(config, |name| name == thinker)?;
+        let failed = |component: &Component| format!("cannot load {}", component.name());
+        if let Some(last) = own.last() {
+            pipeline.ensure_room(last.name(), &own).with_context(|| failed(last))?;
         }
-        if let Some(voices) = voices {
-            match omni.as_ref().filter(|omni| omni.speaks()) {
-                Some(omni) => omni.add_voices(&mut pipeline).with_context(|| failed(&voices))?,
-                None => pipeline.add_voices(&voices, config)?,
-            }
+        let components = registry::components(config)?;
+        for component in components.iter().rev() {
+            pipeline.ensure_room(component.name(), &components).with_context(|| failed(component))?;
         }
-        pipeline.add_hearing(&hearing, omni.as_ref(), config).with_context(|| failed(&hearing))?;
-        if let Some(thinker) = &thinker {
-            match &omni {
-                Some(omni) => omni.add_sight(&mut pipeline),
-                None => pipeline.add_sight(thinker, config),
-            }
-            .with_context(|| failed(thinker))?;
-            // Last, since its cache takes the memory that is left.
-            pipeline.add_thinker(thinker, config).with_context(|| failed(thinker))?;
-        } else if config.thinker.enabled {
-            pipeline.add_remote(config)?;
+        for (index, component) in components.iter().enumerate() {
+            // Again, now that others have taken their memory.
+            let fits = pipeline.ensure_room(component.name(), &components[index..]);
+            fits.and_then(|()| component.load(&mut pipeline)).with_context(|| failed(component))?;
+        }
+        pipeline.capabilities.hearing_model = config.hearing.model.clone();
+        pipeline.capabilities.thinker_model = config.thinker.enabled.then(|| config.thinker.model.clone());
+        if config.thinker.enabled && config.remote.is_used() {
+            pipeline.add_remote()?;
         }
         Ok(pipeline)
     }
 
-    /// Its lane comes last, and has no device.
-    fn add_remote(&mut self, config: &Config) -> Result<()> {
-        let (endpoint, context) =
-            (Endpoint::new(&config.thinker.model, &config.remote)?, config.thinker.context_tokens.get());
-        let (mailbox, lane) = (config.thinker.mailbox.get(), self.lanes.devices.len());
-        self.lanes.devices.push(Vec::new());
-        self.remote = Some((Post { kind: Kind::Thinker, mailbox, lead: Duration::MAX, site: lane, lane }, endpoint));
-        self.capabilities.thinker_model = Some(config.thinker.model.clone());
+    pub fn finish(self) -> (Capabilities, Jobs, Workers<B>) {
+        let (workers, mailboxes, capacity) = self.pool.finish(self.first_stages, self.capabilities.voices.clone());
+        let admission = Admission::new(self.config.server.clone(), capacity);
+        (self.capabilities, Jobs::new(admission, mailboxes, self.config.server.job_timeout_s), workers)
+    }
+
+    /// Each site that a part runs at, and its workers there.
+    fn places(&self, part: Part) -> Vec<(usize, usize)> {
+        let Config { hearing, sight, thinker, talker, .. } = self.config;
+        let (gpus, workers) = match part {
+            Part::Recogniser | Part::AudioEncoder => (&hearing.gpus, hearing.workers),
+            Part::VisionEncoder => (&sight.gpus, sight.workers),
+            Part::Decoder => (&thinker.gpus, thinker.workers),
+            Part::Synthesiser => (&talker.gpus, talker.workers),
+        };
+        self.pool.devices.deal(gpus, workers)
+    }
+
+    /// Refuses, before any large download, a checkpoint whose parts will not fit together on their devices.
+    fn ensure_room(&mut self, name: &str, components: &[Component]) -> Result<()> {
+        let mut sites = Vec::from_iter(self.pool.devices.sites.iter().map(|_| Footprint::default()));
+        for component in components.iter().filter(|component| component.name() == name) {
+            for (site, workers) in self.places(component.part) {
+                sites[site].add(&component.footprint(workers)?);
+            }
+        }
+        sites.iter().enumerate().try_for_each(|(site, needed)| needed.ensure_room(self.pool.devices.device(site)))
+    }
+
+    /// For a stage whose results go to the session.
+    fn last_stage<O>(&self, stage: Stage, mailbox: usize, convert: Convert<O, Infallible>) -> StageSpec<O, Infallible> {
+        self.stage(stage, mailbox, Inlets::new(), convert)
+    }
+
+    fn stage<O, N: Send>(
+        &self,
+        stage: Stage,
+        mailbox: usize,
+        next: Inlets<N>,
+        convert: Convert<O, N>,
+    ) -> StageSpec<O, N> {
+        let Config { server, hearing, thinker, talker, code2wav, .. } = self.config;
+        let (batch, lead_ms): (NonZeroUsize, _) = match stage {
+            Stage::Hearing | Stage::AudioEncoder | Stage::Sight => (hearing.batch, u32::MAX),
+            Stage::Thinker => (thinker.batch, thinker.lead_ms),
+            Stage::Talker => (thinker.batch, talker.lead_ms),
+            Stage::Code2wav => (thinker.batch, code2wav.lead_ms),
+        };
+        let mailbox = if mailbox == 0 { (2 * server.max_sessions).max(64) } else { mailbox };
+        StageSpec { stage, mailbox, batch: batch.get(), lead_ms, next, convert }
+    }
+
+    fn add_remote(&mut self) -> Result<()> {
+        let Config { thinker, remote, sight, .. } = self.config;
+        let (endpoint, context) = (Endpoint::new(&thinker.model, remote)?, thinker.context_tokens.get());
+        let mailbox = if thinker.mailbox == 0 { REMOTE_REQUESTS } else { thinker.mailbox };
+        self.first_stages.thinker = self.pool.start_remote(endpoint, mailbox, self.first_stages.talker.clone());
         self.capabilities.remote_context = Some(context);
-        self.capabilities.max_pictures = if config.sight.enabled { context / 2 / Sight::FILE_ROWS } else { 0 };
+        self.capabilities.max_pictures = if sight.enabled { context / 2 / Embeddings::FILE_ROWS } else { 0 };
         self.capabilities.framing = Framing::Square(PICTURE_SIDE);
-        Ok(())
-    }
-
-    fn add_hearing(&mut self, checkpoint: &Checkpoint, omni: Option<&Omni>, config: &Config) -> Result<()> {
-        let hum: Arc<[f32]> = (0..MODEL_RATE).map(|n| 0.01 * (n as f32 * 0.05).sin()).collect();
-        let work =
-            || Work::Hear(Utterance { samples: Arc::clone(&hum), language: None, prompt: None, is_glimpse: false });
-        for place in self.lanes.deal(&config.hearing.gpus, config.hearing.workers) {
-            let whisper = Arc::new(Whisper::load(self.lanes.device(place.0), checkpoint, precision(&config.compute))?);
-            let (settings, language) = (config.hearing.clone(), config.hearing.language.to_lowercase());
-            let is_known = language == "auto" || whisper.languages().contains(&language);
-            ensure!(
-                is_known,
-                "hearing.language is {language:?}, which is neither \"auto\" nor a code that the model knows"
-            );
-            self.capabilities.hearing_model = checkpoint.name().into();
-            self.capabilities.languages = whisper.languages().to_vec();
-            let make = move |device: &mut B| Hearing::new(device, Arc::clone(&whisper), &settings);
-            let limits = (config.hearing.mailbox.get(), u32::MAX);
-            let Some(omni) = omni else {
-                self.add(place, limits, make, work)?;
-                continue;
-            };
-            let encoder = Arc::new(omni.audio_encoder(self.lanes.device(place.0))?);
-            self.add(
-                place,
-                limits,
-                move |device: &mut B| Listening::new(make(device), Arc::clone(&encoder), device),
-                work,
-            )?;
-        }
-        Ok(())
-    }
-
-    fn add_sight(&mut self, checkpoint: &Checkpoint, config: &Config) -> Result<()> {
-        let (settings, width) = (&config.sight, llama::Config::read(checkpoint)?.width);
-        for place in self.lanes.deal(&settings.gpus, settings.workers).into_iter().filter(|_| settings.enabled) {
-            let tower = Siglip::load(self.lanes.device(place.0), checkpoint, precision(&config.compute), width)?;
-            let Some(tower) = tower.map(Arc::new) else { break };
-            // Pictures may take half of the context.
-            self.capabilities.max_pictures = config.thinker.context_tokens.get() / 2 / tower.tokens();
-            self.capabilities.framing = Framing::Square(tower.pixels() as u32);
-            let blank = self.capabilities.framing.blank();
-            let make = move |device: &mut B| Seeing::new(device, Arc::clone(&tower));
-            self.add(place, (settings.mailbox.get(), u32::MAX), make, || Work::See(blank.clone()))?;
-        }
-        Ok(())
-    }
-
-    fn add_thinker(&mut self, checkpoint: &Checkpoint, config: &Config) -> Result<()> {
-        // This also leaves the default instructions in the cache.
-        let messages = [(Role::System, config.session.instructions.as_str()), (Role::User, "Hello.")];
-        let messages = messages.iter().filter(|(_, text)| !text.is_empty());
-        let messages = messages.map(|&(role, text)| Message::new(role, text)).collect();
-        let reply = Reply { messages, max_tokens: 2, aside: true, ..Reply::default() };
-        let context = config.thinker.context_tokens.get();
-        for place @ (site, workers) in self.lanes.deal(&config.thinker.gpus, config.thinker.workers) {
-            let device = self.lanes.device(site);
-            let llama = Arc::new(Llama::load(device, checkpoint, precision(&config.compute), context)?);
-            let chat = Arc::new(Chat::load(checkpoint, llama.config.vocabulary)?);
-            device.rest()?;
-            self.capabilities.grammars = Some(Arc::clone(&chat.grammars));
-            let mut settings = config.thinker.clone();
-            if settings.cache_tokens == 0 {
-                // A fifth is left for the scratch memory of long prompts and large batches.
-                let room = device.free_pages(llama.kv_shape()).map(|pages| pages * PAGE_TOKENS / 5 * 4 / workers);
-                let room = room.unwrap_or(CPU_CACHE_TOKENS.max(context));
-                ensure!(room >= context, "the GPU has room for a cache of {room} tokens, and a context is {context}");
-                settings.cache_tokens = room.min(2 * context * config.server.max_sessions);
-                tracing::debug!("each thinker's cache holds {} tokens", settings.cache_tokens);
-            }
-            let make = move |device: &mut B| Thinker::new(device, Arc::clone(&llama), Arc::clone(&chat), &settings);
-            self.add(place, (config.thinker.mailbox.get(), config.thinker.lead_ms), make, || {
-                Work::Write(reply.clone())
-            })?;
-        }
-        self.capabilities.thinker_model = Some(checkpoint.name().into());
-        Ok(())
-    }
-
-    /// A clause's frames stay on their device, so code2wav is wherever the talker is.
-    fn add_voices(&mut self, checkpoint: &Checkpoint, config: &Config) -> Result<()> {
-        let clause = speech::Clause { text: "Ready when you are.".into(), silent: false };
-        let work = || Work::Talk { clause: clause.clone(), delivery: Delivery { voice: 0, speed: 1.0 } };
-        let [talkers, vocoders] = [config.talker.workers, config.code2wav.workers]
-            .map(|workers| self.lanes.deal(&config.talker.gpus, workers));
-        for (talkers, vocoders) in talkers.into_iter().zip(vocoders) {
-            let load = |name: &String| Speaker::load(self.lanes.device(talkers.0), checkpoint, name);
-            let speakers: Arc<[Speaker<B>]> = config.talker.voices.iter().map(load).collect::<Result<_>>()?;
-            let voice = |(name, speaker): (&String, &Speaker<B>)| Voice {
-                name: crate::models::vits::public_name(name),
-                sample_rate: speaker.vits.sample_rate(),
-                streams: false,
-            };
-            self.capabilities.voices = config.talker.voices.iter().zip(&*speakers).map(voice).collect();
-
-            let (settings, shared) = (config.talker.clone(), Arc::clone(&speakers));
-            self.add(
-                talkers,
-                (settings.mailbox.get(), settings.lead_ms),
-                move |_: &mut B| Talker::new(Arc::clone(&shared), &settings),
-                work,
-            )?;
-
-            let Some((post, talker)) = self.workers.last_mut() else { bail!("there is no talker") };
-            let mut warm_ups = Vec::new();
-            for _ in 0..vocoders.1 {
-                let Some(Product::Talked(_, Some(codes))) = finish(talker, self.lanes.device(post.lane), work())?
-                else {
-                    bail!("the voice is silent")
-                };
-                warm_ups.push(Work::Sound { codes, voice: 0, opens_reply: false });
-            }
-            let settings = config.code2wav.clone();
-            let make = move |_: &mut B| Code2wav::new(Arc::clone(&speakers), &settings);
-            // A reply's place at the talker is also its place here.
-            self.add(vocoders, (usize::MAX, config.code2wav.lead_ms), make, || warm_ups.swap_remove(0))?;
-        }
-        Ok(())
-    }
-
-    pub(super) fn add<S: Stage<B> + 'static>(
-        &mut self,
-        (site, workers): (usize, usize),
-        (mailbox, lead_ms): (usize, u32),
-        make: impl Fn(&mut B) -> S + Send + Sync + 'static,
-        mut warm_up: impl FnMut() -> Work,
-    ) -> Result<()> {
-        let recipe: Recipe<B> = Arc::new(move |device| Box::new(make(device)));
-        for _ in 0..workers {
-            let work = warm_up();
-            let (kind, lane) = (work.kind(), self.lanes.join(site, work.kind() == Kind::Sight)?);
-            let mut worker = Worker::new(kind, Arc::clone(&recipe));
-            let began = Instant::now();
-            finish(&mut worker, self.lanes.device(lane), work)?;
-            tracing::debug!("the {} warmed up in {:.0?}", kind.name(), began.elapsed());
-            self.warm_ups.extend((kind != Kind::Sight).then(|| ((lane, kind), began.elapsed())));
-            worker.run(Grant { forget: vec![SeatId(0)], ..Grant::default() }, self.lanes.device(lane))?;
-            let lead = Duration::from_millis(lead_ms.into());
-            self.workers.push((Post { kind, mailbox, lead, site, lane }, worker));
-        }
         Ok(())
     }
 }
 
-/// Runs one task to its end, with no scheduler. A picture stops after its first layer, since the rest are alike.
-fn finish<B: Backend>(worker: &mut Worker<B>, device: &mut B, work: Work) -> Result<Option<Product>> {
-    let ticket = Ticket { seat: SeatId(0), job: JobId(0) };
-    let steps = if work.kind() == Kind::Sight { 1 + STEPS_PER_LAYER } else { usize::MAX };
-    let (mut start, mut last) = (vec![(ticket, work)], None);
-    for _ in 0..steps {
-        let grant = Grant { start: std::mem::take(&mut start), run: vec![ticket], ..Grant::default() };
-        match worker.run(grant, device)?.pop() {
-            None | Some((_, Product::Token(_) | Product::Audio(_))) => {}
-            Some((_, Product::Failed(cause))) => bail!(cause),
-            Some((_, product)) => {
-                last = Some(product);
-                break;
-            }
+/// A second of sound that is loud enough to be heard.
+fn hum() -> Arc<[f32]> {
+    (0..MODEL_RATE).map(|n| 0.01 * (n as f32 * 0.05).sin()).collect()
+}
+
+impl<B: Backend> Host<B> for Pipeline<'_, B> {
+    fn recogniser<M: Recogniser<B>>(&mut self, mut load: impl FnMut(&mut B) -> Result<M>) -> Result<()> {
+        let spec =
+            self.stage(Stage::Hearing, self.config.hearing.mailbox, self.audio_encoders.clone(), |transcript, job| {
+                job.sound.take().map(Item::Unit).into_iter().chain([Item::Report(Report::Heard(transcript))]).collect()
+            });
+        let utterance = Utterance { samples: hum(), language: None, prompt: None, is_glimpse: false };
+        for place in self.places(Part::Recogniser) {
+            let model = Arc::new(load(self.pool.devices.device(place.0))?);
+            self.capabilities.languages = model.languages().to_vec();
+            self.first_stages.hearing.extend(self.pool.start(&spec, place, &model, |_| Ok(vec![utterance.clone()]))?);
         }
+        Ok(())
     }
-    worker.run(Grant { stop: vec![ticket], ..Grant::default() }, device)?;
-    Ok(last)
+
+    fn audio_encoder<M: AudioEncoder<B>>(&mut self, mut load: impl FnMut(&mut B) -> Result<M>) -> Result<()> {
+        let spec = self.last_stage(Stage::AudioEncoder, self.config.hearing.mailbox, |embeddings, job| {
+            job.sounds.push(embeddings);
+            Vec::new()
+        });
+        for place in self.places(Part::AudioEncoder) {
+            let model = Arc::new(load(self.pool.devices.device(place.0))?);
+            self.audio_encoders.extend(self.pool.start(&spec, place, &model, |_| Ok(vec![hum()]))?);
+        }
+        Ok(())
+    }
+
+    fn vision_encoder<M: VisionEncoder<B>>(&mut self, mut load: impl FnMut(&mut B) -> Result<M>) -> Result<()> {
+        let spec =
+            self.last_stage(Stage::Sight, self.config.sight.mailbox, |seen, _| vec![Item::Report(Report::Seen(seen))]);
+        for place in self.places(Part::VisionEncoder) {
+            let model = Arc::new(load(self.pool.devices.device(place.0))?);
+            // Pictures may take half of the context.
+            self.capabilities.max_pictures = self.config.thinker.context_tokens.get() / 2 / model.tokens();
+            self.capabilities.framing = model.framing();
+            self.first_stages
+                .sight
+                .extend(self.pool.start(&spec, place, &model, |_| Ok(vec![model.framing().blank()]))?);
+        }
+        Ok(())
+    }
+
+    fn decoder<M: Decoder<B>>(
+        &mut self,
+        checkpoint: &Checkpoint,
+        mut load: impl FnMut(&mut B) -> Result<M>,
+    ) -> Result<()> {
+        let Config { thinker, session, server, .. } = self.config;
+        let spec = self.stage(Stage::Thinker, thinker.mailbox, self.first_stages.talker.clone(), |item, _| vec![item]);
+        // This also leaves the default instructions in the cache.
+        let messages = [(Role::System, session.instructions.as_str()), (Role::User, "Hello.")];
+        let messages =
+            messages.into_iter().filter(|(_, text)| !text.is_empty()).map(|(role, text)| Message::new(role, text));
+        let greeting = Completion { messages: messages.collect(), max_tokens: 2, aside: true, ..Completion::default() };
+        for place @ (site, workers) in self.places(Part::Decoder) {
+            let (device, context, mut settings) =
+                (self.pool.devices.device(site), thinker.context_tokens.get(), thinker.clone());
+            let decoder = load(device)?;
+            let chat = Chat::load(checkpoint, decoder.vocabulary())?;
+            device.synchronize()?;
+            if settings.cache_tokens == 0 {
+                // A fifth is left for the scratch memory of long prompts and large batches.
+                let room = device.free_pages(decoder.kv_shape()).map(|pages| pages * PAGE_TOKENS / 5 * 4 / workers);
+                let room = room.unwrap_or(CPU_CACHE_TOKENS.max(context));
+                ensure!(room >= context, "the GPU has room for a cache of {room} tokens, and a context is {context}");
+                settings.cache_tokens = room.min(2 * context * server.max_sessions);
+                tracing::debug!("each thinker's cache holds {} tokens", settings.cache_tokens);
+            }
+            self.capabilities.grammars = Some(Arc::clone(&chat.grammars));
+            let model = Arc::new(Thinker::new(decoder, chat, settings));
+            let inlets = self.pool.start(&spec, place, &model, |_| Ok(vec![Question::Reply(greeting.clone())]))?;
+            self.first_stages.thinker.extend(inlets);
+        }
+        Ok(())
+    }
+
+    fn synthesiser<T: Talker<B>, V: Vocoder<B, Input = T::Output>>(
+        &mut self,
+        mut load: impl FnMut(&mut B) -> Result<(T, V)>,
+    ) -> Result<()> {
+        let Config { talker, code2wav, .. } = self.config;
+        let words = || {
+            let start = Text::Start(Delivery { voice: 0, speed: 1.0 }, Arc::default());
+            vec![start, Text::Piece("Ready when you are.".into()), Text::End]
+        };
+        let spec = self.last_stage(Stage::Code2wav, talker.mailbox, |speech, _| match speech {
+            Speech::Clause(clause) => vec![Item::Report(Report::Clause(clause))],
+            Speech::Audio(samples) => vec![Item::Report(Report::Audio(samples))],
+        });
+        let (mut talkers, mut vocoders) = (Vec::new(), Inlets::new());
+        for place in self.pool.devices.deal(&talker.gpus, code2wav.workers) {
+            let (talker, vocoder) = load(self.pool.devices.device(place.0))?;
+            let codes = |device: &mut B| {
+                let limits = Limits { batch: 1, is_shared: false };
+                let mut memory = talker.memory(device, limits);
+                Ok(batch::run(&talker, device, (&mut memory, limits), vec![words()])?.swap_remove(0))
+            };
+            vocoders.extend(self.pool.start(&spec, place, &Arc::new(vocoder), codes)?);
+            self.capabilities.voices = talker.voices();
+            talkers.push(Arc::new(talker));
+        }
+        let spec = self.stage(Stage::Talker, talker.mailbox, vocoders, |codes, _| vec![Item::Unit(codes)]);
+        for (place, model) in self.places(Part::Synthesiser).into_iter().zip(talkers) {
+            self.first_stages.talker.extend(self.pool.start(&spec, place, &model, |_| Ok(words()))?);
+        }
+        Ok(())
+    }
 }

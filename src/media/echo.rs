@@ -63,15 +63,24 @@ pub struct Echo {
     gains: [f32; BANDS],
 }
 
+impl Default for Echo {
+    fn default() -> Self {
+        Self {
+            fft: RealFftPlanner::new().plan_fft_forward(WINDOW),
+            hann: std::array::from_fn(|n| (std::f32::consts::PI * n as f32 / WINDOW as f32).sin().powi(2)),
+            played: VecDeque::new(),
+            first: 0,
+            unframed: Vec::new(),
+            scores: vec![(0.0, 0.0); DELAYS],
+            delay: None,
+            heard: VecDeque::new(),
+            gains: [0.0; BANDS],
+        }
+    }
+}
+
 impl Echo {
     pub const WINDOW: usize = WINDOW;
-
-    pub fn new() -> Self {
-        let (played, first, unframed, delay, heard, gains) = Default::default();
-        let (fft, scores) = (RealFftPlanner::new().plan_fft_forward(WINDOW), vec![(0.0, 0.0); DELAYS]);
-        let hann = std::array::from_fn(|n| (std::f32::consts::PI * n as f32 / WINDOW as f32).sin().powi(2));
-        Self { fft, hann, played, first, unframed, scores, delay, heard, gains }
-    }
 
     /// Notes 16 kHz audio that will be played after all before it, and not before the microphone's position `now`.
     pub fn play(&mut self, samples: &[f32], now: u64) {

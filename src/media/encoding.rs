@@ -19,25 +19,31 @@ impl Encoding {
         }
     }
 
-    /// Refuses a partial sample and a non-finite one. Floats past full scale are clipped, so that no later stage
-    /// can overflow.
     pub fn decode(self, bytes: &[u8]) -> Result<Vec<f32>, MediaError> {
+        self.check(bytes).map(|()| self.samples(bytes))
+    }
+
+    /// Refuses a partial sample and a non-finite one. It is many times quicker than decoding.
+    pub fn check(self, bytes: &[u8]) -> Result<(), MediaError> {
         let sample_bytes = self.sample_bytes();
         if !bytes.len().is_multiple_of(sample_bytes) {
             return Err(MediaError::PartialSample { bytes: bytes.len(), sample_bytes });
         }
-        Ok(match self {
+        // A pass that never stops early can use vector instructions.
+        if self == Self::F32 && !floats(bytes).fold(true, |all, sample| all & sample.is_finite()) {
+            return Err(MediaError::NonFinite { index: floats(bytes).take_while(|sample| sample.is_finite()).count() });
+        }
+        Ok(())
+    }
+
+    /// Decodes bytes that have been checked. Floats past full scale are clipped, so that no later stage can overflow.
+    pub fn samples(self, bytes: &[u8]) -> Vec<f32> {
+        match self {
             Self::Pcm16 => bytes.as_chunks().0.iter().map(|&pair| to_float(i16::from_le_bytes(pair))).collect(),
             Self::Ulaw => bytes.iter().map(|&code| to_float(expand_ulaw(code))).collect(),
             Self::Alaw => bytes.iter().map(|&code| to_float(expand_alaw(code))).collect(),
-            Self::F32 => {
-                let samples = bytes.as_chunks().0.iter().map(|&quad| f32::from_le_bytes(quad));
-                if let Some(index) = samples.clone().position(|sample| !sample.is_finite()) {
-                    return Err(MediaError::NonFinite { index });
-                }
-                samples.map(|sample| sample.clamp(-1.0, 1.0)).collect()
-            }
-        })
+            Self::F32 => floats(bytes).map(|sample| sample.clamp(-1.0, 1.0)).collect(),
+        }
     }
 
     pub fn encode(self, samples: &[f32]) -> Vec<u8> {
@@ -49,6 +55,10 @@ impl Encoding {
             Self::Alaw => samples.map(|sample| compress_alaw(to_pcm(sample))).collect(),
         }
     }
+}
+
+fn floats(bytes: &[u8]) -> impl Iterator<Item = f32> {
+    bytes.as_chunks().0.iter().map(|&quad| f32::from_le_bytes(quad))
 }
 
 fn to_float(sample: i16) -> f32 {

@@ -79,6 +79,10 @@ impl Picture {
         check_size(self.size, max_pixels).map(drop)
     }
 
+    pub fn pixel_count(&self) -> u64 {
+        u64::from(self.size.0) * u64::from(self.size.1)
+    }
+
     pub fn file(&self) -> &[u8] {
         &self.file
     }

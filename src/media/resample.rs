@@ -4,8 +4,11 @@
 //! no delay, and wait for no block to fill. Each output sample is therefore computed on its own, at a position that is
 //! kept as an exact fraction.
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::f64::consts::PI;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use super::MediaError;
 
@@ -20,13 +23,21 @@ const KAISER_BETA: f64 = 7.9;
 /// interpolate between two.
 const MAX_PHASES: usize = 256;
 const LANES: usize = 16;
+const CACHED_RATIOS: usize = 8;
+
+type Filters = Arc<[f32]>;
+
+thread_local! {
+    /// The latest ratios' filters. They take a millisecond or two to make, and every spoken reply needs two sets.
+    static CACHE: RefCell<VecDeque<((usize, usize), Filters)>> = const { RefCell::new(VecDeque::new()) };
+}
 
 pub struct Resampler {
     /// The ratio in lowest terms: `from` input samples give `to` output samples.
     from: usize,
     to: usize,
     /// `phases + 1` filters of `taps` weights, for evenly spaced offsets from 0 to 1 input sample.
-    filters: Vec<f32>,
+    filters: Filters,
     phases: usize,
     taps: usize,
     /// Input from the first tap of the next output sample on.
@@ -48,7 +59,8 @@ impl Resampler {
         let taps = (2 * REACH * from).div_ceil(lower).next_multiple_of(LANES);
         let phases = to.min((MAX_PHASES * lower).div_ceil(from));
         let cutoff = CUTOFF * lower as f64 / from as f64;
-        let filters = (0..=phases).flat_map(|phase| filter(taps, cutoff, phase as f64 / phases as f64)).collect();
+        let make = || (0..=phases).flat_map(|phase| filter(taps, cutoff, phase as f64 / phases as f64)).collect();
+        let filters = cached((from, to), make);
         let mut resampler = Self { from, to, filters, phases, taps, window: Vec::new(), offset: 0, taken: 0, given: 0 };
         resampler.reset();
         Ok(resampler)
@@ -109,6 +121,16 @@ pub fn resample(samples: &[f32], from: u32, to: u32) -> Result<Vec<f32>, MediaEr
     resampler.push(samples, &mut out);
     resampler.flush(&mut out);
     Ok(out)
+}
+
+fn cached(ratio: (usize, usize), make: impl FnOnce() -> Filters) -> Filters {
+    CACHE.with_borrow_mut(|cache| {
+        let found = cache.iter().position(|(other, _)| *other == ratio).and_then(|place| cache.remove(place));
+        let filters = found.map_or_else(make, |(_, filters)| filters);
+        cache.truncate(CACHED_RATIOS - 1);
+        cache.push_front((ratio, Arc::clone(&filters)));
+        filters
+    })
 }
 
 /// A low-pass filter of unit gain, centred `offset` past tap `taps / 2 - 1`.

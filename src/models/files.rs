@@ -12,14 +12,18 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::footprint::Footprint;
 use super::hub::Checkpoint;
-use super::shelf::Shelf;
+use super::stand_in;
+use super::weight_cache::WeightCache;
 use crate::compute::{Activation, Backend, Norm, Precision, Weights};
 
 /// The limit that the safetensors format sets.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// Random values repeat after this many, since copying is quicker than drawing. It is prime, so rows do not line up.
+const RANDOM_PERIOD: usize = 262_139;
 
 pub fn read_text(path: &Path) -> Result<String> {
     let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
@@ -47,14 +51,22 @@ pub fn random_values(name: &str, shape: &[usize]) -> Vec<f32> {
         [_] => (0.0, 0.1),
         _ => (0.0, (3.0 / shape[1..].iter().product::<usize>() as f32).sqrt()),
     };
-    (0..shape.iter().product()).map(|_| middle + size * (2.0 * random.f32() - 1.0)).collect()
+    let count = shape.iter().product();
+    let mut values = Vec::with_capacity(count);
+    values.extend((0..RANDOM_PERIOD.min(count)).map(|_| middle + size * (2.0 * random.f32() - 1.0)));
+    while values.len() < count {
+        values.extend_from_within(..RANDOM_PERIOD.min(count - values.len()));
+    }
+    values
 }
 
 /// A checkpoint's tensors. They are read rather than mapped, so that the files never count as resident memory.
 pub struct Tensors {
     /// With none, every tensor is made up.
     shards: Vec<Shard>,
-    shelf: Option<Shelf>,
+    /// The `model_type` whose biases made-up layers have. With none, every layer has one.
+    imitates: Option<String>,
+    weight_cache: Option<WeightCache>,
     survey: Option<Survey>,
 }
 
@@ -96,6 +108,10 @@ impl Tensors {
         struct Index {
             weight_map: HashMap<String, String>,
         }
+        if checkpoint.is_random {
+            let config: Value = read_json(&checkpoint.file("config.json")?)?;
+            return Ok(Self { imitates: config["model_type"].as_str().map(String::from), ..Self::random() });
+        }
         let index = match checkpoint.optional_file("model.safetensors")? {
             Some(_) => None,
             None => checkpoint.optional_file("model.safetensors.index.json")?,
@@ -109,13 +125,13 @@ impl Tensors {
         let shards = paths.iter().map(|path| Shard::open(path)).collect::<Result<_>>()?;
         // Shapes are checked against the config as they are packed.
         paths.push(checkpoint.file("config.json")?);
-        let shelf = checkpoint.shelf.as_ref().and_then(|root| Shelf::new(root, &paths).ok());
-        Ok(Self { shards, shelf, survey: None })
+        let weight_cache = checkpoint.weight_cache.as_ref().and_then(|root| WeightCache::new(root, &paths).ok());
+        Ok(Self { shards, imitates: None, weight_cache, survey: None })
     }
 
     /// Random weights of whatever shapes are asked for, the same each time.
     pub fn random() -> Self {
-        Self { shards: Vec::new(), shelf: None, survey: None }
+        Self { shards: Vec::new(), imitates: None, weight_cache: None, survey: None }
     }
 
     pub(super) fn survey(load: impl FnOnce(&Self) -> Result<()>) -> Result<Footprint> {
@@ -124,7 +140,7 @@ impl Tensors {
         Ok(tensors.survey.unwrap_or_default().found.into_inner())
     }
 
-    /// Packs what `read` gives, unless an earlier start has left that on the shelf under this name.
+    /// Packs what `read` gives, unless an earlier start has left that in the weight cache under this name.
     pub fn matrix<B: Backend>(
         &self,
         b: &mut B,
@@ -132,14 +148,14 @@ impl Tensors {
         precision: Precision,
         read: impl FnOnce() -> Result<Weights>,
     ) -> Result<B::Matrix> {
-        let shelf = self.shelf.as_ref().filter(|_| precision == Precision::Int8);
-        if let Some(matrix) = shelf.and_then(|shelf| shelf.take(b, name)) {
+        let weight_cache = self.weight_cache.as_ref().filter(|_| precision == Precision::Int8);
+        if let Some(matrix) = weight_cache.and_then(|weight_cache| weight_cache.take(b, name)) {
             return Ok(matrix);
         }
         self.survey.iter().for_each(|survey| survey.precision.set(Some(precision)));
         let matrix = b.matrix(&read()?, precision);
         self.survey.iter().for_each(|survey| survey.precision.set(None));
-        shelf.inspect(|shelf| shelf.put(b, name, &matrix));
+        weight_cache.inspect(|weight_cache| weight_cache.put(b, name, &matrix));
         Ok(matrix)
     }
 
@@ -203,7 +219,8 @@ impl Tensors {
 
     fn bias(&self, layer: &str, outputs: usize) -> Result<Option<Vec<f32>>> {
         let name = format!("{layer}.bias");
-        self.has(&name).then(|| self.values(&name, &[outputs])).transpose()
+        let is_expected = self.imitates.as_ref().is_none_or(|model_type| stand_in::has_bias(model_type, layer));
+        (is_expected && self.has(&name)).then(|| self.values(&name, &[outputs])).transpose()
     }
 
     pub fn linear(&self, layer: &str, outputs: usize, inputs: usize) -> Result<Weights> {

@@ -30,7 +30,7 @@ impl Footprint {
         let count = shape.iter().fold(1_usize, |count, &size| count.saturating_mul(size));
         let total = match packed {
             Some(Precision::Int8) => &mut self.int8,
-            Some(Precision::F32) => &mut self.full,
+            Some(Precision::Int16 | Precision::F32) => &mut self.full,
             None => &mut self.plain,
         };
         (*total, self.largest) = (total.saturating_add(count), self.largest.max(count));
@@ -40,6 +40,15 @@ impl Footprint {
 
     pub fn with_cache(self, KvShape { layers, heads, head_dim }: KvShape, tokens: usize) -> Self {
         Self { cache: self.cache.saturating_add(tokens.saturating_mul(2 * layers * heads * head_dim)), ..self }
+    }
+
+    /// Adds a model that is loaded beside this one.
+    pub fn add(&mut self, other: &Self) {
+        let Self { int8, full, plain, cache, .. } = self;
+        for (own, more) in [(int8, other.int8), (full, other.full), (plain, other.plain), (cache, other.cache)] {
+            *own = own.saturating_add(more);
+        }
+        self.largest = self.largest.max(other.largest);
     }
 
     pub fn bytes(&self, on_gpu: bool) -> f64 {

@@ -1,6 +1,10 @@
 //! The architectures, each written once over [`crate::compute::Backend`], and the loading of their checkpoints.
 
+pub mod architecture;
+pub mod batch;
+pub mod embeddings;
 mod encoder;
+pub mod error;
 pub mod files;
 pub mod footprint;
 pub mod hub;
@@ -9,12 +13,14 @@ pub mod llama;
 mod on_cuda;
 #[cfg(any(test, fuzzing))]
 pub mod parity;
-pub mod pull;
 pub mod qwen3_omni;
-mod shelf;
-pub mod sight;
+pub mod registry;
+pub mod roles;
 pub mod siglip;
+mod stand_in;
 mod tokenizer;
+pub mod tokens;
 pub mod trial;
 pub mod vits;
+mod weight_cache;
 pub mod whisper;

@@ -9,6 +9,7 @@ use tokenizers::Tokenizer;
 
 use super::files::{read_json, read_text};
 use super::hub::Checkpoint;
+use super::stand_in;
 
 /// How Qwen cuts text into the pieces within which it merges.
 const QWEN_PIECES: &str =
@@ -22,6 +23,9 @@ struct Settings {
 }
 
 pub fn read_tokenizer(checkpoint: &Checkpoint) -> Result<Tokenizer> {
+    if checkpoint.is_random {
+        return stand_in::tokenizer(&read_json(&checkpoint.file("config.json")?)?);
+    }
     let assembled = if checkpoint.optional_file("tokenizer.json")?.is_none() { assemble(checkpoint)? } else { None };
     let (text, path) = match assembled {
         Some(json) => (json.to_string(), checkpoint.file("vocab.json")?),

@@ -5,13 +5,16 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
+use super::encoder::Slots;
 use super::files::Tensors;
 use super::llama::{self, Llama};
 use super::siglip::Siglip;
 use super::vits::{self, Vits};
-use super::whisper::network::{self, Network};
+use super::whisper::network::{self, DecoderInput, Network, Spectrogram};
 use crate::compute::twins::{random, values};
-use crate::compute::{Backend, PageTable, Pages, Pick, Precision};
+use crate::compute::{Backend, PageTable, Pages, Precision, SamplingParams};
+use crate::media::Pixels;
+use crate::models::tokens::TokenBatch;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Size {
@@ -28,64 +31,62 @@ impl Size {
 /// Does the work, and gives what it made. A full-size model reads back no more than a server would.
 pub type Trial<B> = Box<dyn FnMut(&mut B) -> Vec<Vec<f32>>>;
 
-/// Encodes a window of ten seconds, and decodes ten tokens.
-pub fn hearing<B: Backend>(b: &mut B, size: Size, precision: Precision) -> Result<Trial<B>> {
+pub(super) fn whisper<B: Backend>(b: &mut B, size: Size, precision: Precision) -> Result<Network<B>> {
     let (width, layers, heads) = size.choose((512, 6, 8), (64, 2, 2));
     let config = json!({
         "model_type": "whisper", "vocab_size": size.choose(51_865, 101), "num_mel_bins": 80, "d_model": width,
         "encoder_layers": layers, "encoder_attention_heads": heads, "encoder_ffn_dim": size.choose(2048, 72),
         "decoder_layers": layers, "decoder_attention_heads": heads, "decoder_ffn_dim": size.choose(2048, 72),
     });
-    let network = Network::new(b, network::Config::from_json(&config)?, &Tensors::random(), precision)?;
-    let (mut scratch, mut kv) = (network.scratch(b), b.kv(network.kv_shape(), 20));
-    let mel = random(&mut fastrand::Rng::with_seed(1), 80 * size.choose(1000, 74), 1.0);
+    Network::new(b, network::Config::from_json(&config)?, &Tensors::random(), precision)
+}
+
+/// Encodes a window of ten seconds, and decodes ten tokens.
+pub fn hearing<B: Backend>(b: &mut B, size: Size, precision: Precision) -> Result<Trial<B>> {
+    let (network, frames) = (whisper(b, size, precision)?, size.choose(1000, 74));
+    let (mut slots, mut scratch, mut kv) = (Slots::default(), network::Scratch::default(), network.kv(b, 1));
+    let window = Spectrogram { values: random(&mut fastrand::Rng::with_seed(1), 80 * frames, 1.0), frames };
     Ok(Box::new(move |b| {
-        let mut encoding = network.begin_encoding(b, &mel, &mut scratch);
-        while network.encode_layer(b, &mut encoding, &mut scratch) {}
-        let (mut pages, [mut audio, mut text]) = (Pages::new(20), <[PageTable; 2]>::default());
-        grow(&mut pages, &mut audio, encoding.positions());
-        network.store(b, &encoding, &audio, &mut kv, &mut scratch);
+        slots.encode_alone(b, &network, &window, &mut kv);
+        let mut known = 0;
         let mut decode = |rows: usize| {
-            let positions = Vec::from_iter(text.len() as u32..(text.len() + rows) as u32);
-            let mut step = network::Step {
-                tokens: positions.clone(),
-                positions,
-                wanted: vec![rows as u32 - 1],
-                ..Default::default()
-            };
-            grow(&mut pages, &mut text, rows);
-            step.text.push(rows, &text);
-            step.audio.push(rows, &audio);
-            network.decode(b, &step, &mut kv, &mut scratch);
+            let mut input = DecoderInput::default();
+            input.push(0, window.rows(), known, &Vec::from_iter(known as u32..(known + rows) as u32));
+            input.want_last();
+            known += rows;
+            network.decode(b, &input, &mut kv, &mut scratch);
             logits(b, &scratch.logits, size)
         };
         size.choose(&[1, 3, 1, 1, 1, 1, 1, 1, 1, 1][..], &[6, 3, 1, 1]).iter().map(|&rows| decode(rows)).collect()
     }))
 }
 
-/// Encodes one picture.
-pub fn sight<B: Backend>(b: &mut B, size: Size, precision: Precision) -> Result<Trial<B>> {
+pub(super) fn siglip<B: Backend>(b: &mut B, size: Size, precision: Precision) -> Result<Siglip<B>> {
     let vision = json!({
         "hidden_size": size.choose(768, 40), "intermediate_size": size.choose(3072, 70), "image_size": size.choose(512, 24),
         "num_hidden_layers": size.choose(12, 2), "num_attention_heads": size.choose(12, 2), "patch_size": size.choose(16, 4),
     });
     let config = json!({"vision_config": vision, "scale_factor": size.choose(4, 2)});
-    let tower = Siglip::new(b, &config, &Tensors::random(), precision, size.choose(960, 24))?;
-    let (mut scratch, mut random) = (tower.scratch(b), fastrand::Rng::with_seed(1));
-    let pixels: Vec<u8> = (0..3 * tower.pixels().pow(2)).map(|_| random.u8(..)).collect();
+    Siglip::new(b, &config, &Tensors::random(), precision, size.choose(960, 24))
+}
+
+pub(super) fn noisy_picture(rng: &mut fastrand::Rng, width: u32, height: u32) -> Pixels {
+    Pixels { width, height, rgb: (0..3 * width * height).map(|_| rng.u8(..)).collect() }
+}
+
+/// Encodes one picture.
+pub fn sight<B: Backend>(b: &mut B, size: Size, precision: Precision) -> Result<Trial<B>> {
+    let (tower, side, mut slots) = (siglip(b, size, precision)?, size.choose(512, 24), Slots::default());
+    let pixels = noisy_picture(&mut fastrand::Rng::with_seed(1), side, side);
     Ok(Box::new(move |b| {
-        let mut encoding = tower.begin(b, &pixels, &mut scratch);
-        loop {
-            if let Some(sight) = tower.step(b, &mut encoding, &mut scratch) {
-                return vec![(0..sight.rows).flat_map(|row| sight.row(row)).copied().collect()];
-            }
-        }
+        let seen = tower.embed(b, &mut slots, &pixels).expect("the picture is of the tower's size");
+        vec![(0..seen.rows).flat_map(|row| seen.row(row)).copied().collect()]
     }))
 }
 
 /// Makes the first chunk of sound of a short clause.
 pub fn voice<B: Backend>(b: &mut B, size: Size) -> Result<Trial<B>> {
-    let (vits, mut scratch) = (Vits::untrained(b, size == Size::Tiny)?, vits::Scratch::default());
+    let (vits, mut scratch) = (Vits::untrained(b, size == Size::Tiny, Precision::F32)?, vits::Scratch::default());
     Ok(Box::new(move |b| {
         let mut made = vec![vits.first_sound(b, size.choose("The capital of France,", "Hi."), 28, &mut scratch)];
         made.extend((size == Size::Tiny).then(|| vits.raw_durations(b, &[5, 200, 7, 7, 31], &mut scratch)));
@@ -128,7 +129,7 @@ impl<B: Backend> Thinker<B> {
 
     /// Adds this many tokens to each of up to eight sequences, and chooses a token for each.
     pub fn step(&mut self, b: &mut B, rows: &[usize]) -> Vec<f32> {
-        let mut step = llama::Step::default();
+        let mut step = TokenBatch::default();
         self.sequences.resize_with(self.sequences.len().max(rows.len()), PageTable::default);
         for (table, &rows) in self.sequences.iter_mut().zip(rows) {
             let first = step.tokens.len() + table.len();
@@ -169,6 +170,6 @@ fn grow(pages: &mut Pages, table: &mut PageTable, tokens: usize) {
 }
 
 fn logits<B: Backend>(b: &mut B, logits: &B::Tensor, size: Size) -> Vec<f32> {
-    b.pick(logits, std::iter::repeat(Pick::default()), &mut Vec::new());
+    b.sample(logits, std::iter::repeat(SamplingParams::default()), &mut Default::default());
     if size == Size::Tiny { values(b, logits) } else { Vec::new() }
 }

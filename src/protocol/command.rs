@@ -1,5 +1,7 @@
 //! What a client can ask of a session, in no dialect's spelling.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 
 use super::{ChatFrame, Codec, Error, ItemKind, Modality, OutputFormat, SettingsPatch, ToolsPatch, TurnState};
@@ -168,6 +170,8 @@ pub enum NewPart {
         rate: Option<u32>,
         transcript: Option<String>,
     },
+    /// Audio that has been decoded, at the models' rate.
+    Samples(Arc<[f32]>),
 }
 
 /// Where a new item goes in the conversation.

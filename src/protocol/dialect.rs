@@ -27,6 +27,9 @@ pub struct Wire {
     pub server: Arc<ServerFacts>,
 }
 
+/// Ends the name of a server's model when its weights are random, so that no client can mistake it for the real one.
+pub const RANDOM_WEIGHTS: &str = " (random weights)";
+
 /// What sessions say about the server that they run on.
 #[derive(Clone, Debug, Default)]
 pub struct ServerFacts {

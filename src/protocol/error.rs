@@ -62,6 +62,8 @@ pub enum Code {
     ServerFull,
     /// A model stage failed.
     Engine,
+    /// The thinker found that a prompt does not fit in its context.
+    PromptTooLong,
     ResumeExpired,
     ResumeUnsupported,
     InvalidResumeToken,

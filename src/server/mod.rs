@@ -4,6 +4,7 @@ mod access;
 mod console;
 mod handshake;
 mod http;
+mod message;
 mod refusal;
 mod secrets;
 mod socket;
@@ -11,6 +12,7 @@ mod state;
 mod status;
 mod throttle;
 mod tls;
+mod trimming;
 mod watchdog;
 
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -26,7 +28,7 @@ use tokio::sync::{oneshot, watch};
 use crate::config::{self, Config};
 use crate::engine::Engine;
 use crate::metrics::METRICS;
-use crate::protocol::ServerFacts;
+use crate::protocol::{RANDOM_WEIGHTS, ServerFacts};
 use crate::session::Sessions;
 use refusal::Refusal;
 use state::{Phase, State, Warm};
@@ -38,6 +40,7 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 pub async fn serve(config: Config) -> anyhow::Result<()> {
     let (announce, phase) = watch::channel(Phase::Loading);
     let state = web::Data::new(State::new(&config, phase));
+    let trimming = trimming::keep_heap_trimmed(state.clone());
     let app = move || {
         App::new()
             .app_data(state.clone())
@@ -73,6 +76,7 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     };
     let warm = Warm { facts: facts(&config, &engine), sessions: Sessions::new(engine.clone(), config.session) };
     announce.send_replace(Phase::Serving(warm.clone()));
+    actix_web::rt::spawn(trimming);
     println!("Antiphon is ready at ws{s}://{address}/v1/realtime, with a console at http{s}://{address}/");
     tokio::select! {
         stopped = &mut server => return Ok(stopped??),
@@ -113,8 +117,9 @@ fn addresses(config: &config::Server) -> anyhow::Result<Vec<SocketAddr>> {
 
 fn facts(config: &Config, engine: &Engine) -> Arc<ServerFacts> {
     let capabilities = engine.capabilities();
+    let model = capabilities.thinker_model.as_ref().unwrap_or(&capabilities.hearing_model);
     Arc::new(ServerFacts {
-        model: capabilities.thinker_model.clone().unwrap_or_else(|| capabilities.hearing_model.clone()),
+        model: format!("{model}{}", if config.compute.random_weights { RANDOM_WEIGHTS } else { "" }),
         max_sessions: config.server.max_sessions,
         unit_ms: config.session.unit_ms,
         strict_packets: config.session.strict_packets,

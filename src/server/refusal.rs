@@ -35,8 +35,6 @@ impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
         let status = match error.code {
             Code::ServerFull => StatusCode::SERVICE_UNAVAILABLE,
-            // A prompt that is too long is found only by the thinker, but no retry would help.
-            Code::Engine if error.message.contains("do not fit") => StatusCode::BAD_REQUEST,
             Code::Engine => StatusCode::INTERNAL_SERVER_ERROR,
             Code::InputBackpressure | Code::Wire("event_too_large") => StatusCode::PAYLOAD_TOO_LARGE,
             _ => StatusCode::BAD_REQUEST,

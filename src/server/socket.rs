@@ -2,23 +2,26 @@
 
 #![allow(deprecated)]
 
-use std::cell::Cell;
+use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use actix_http::ws::Item;
-use actix_web::{HttpRequest, HttpResponse, web};
+use actix_web::web::{self, Bytes};
+use actix_web::{HttpRequest, HttpResponse};
 use actix_web_actors::ws;
 
 use super::access::Caller;
 use super::handshake::Handshake;
+use super::message::{Parsed, Parser};
 use super::refusal::Refusal;
 use super::state::{Line, Phase, State, Warm};
 use super::throttle::Throttle;
-use super::watchdog;
+use super::watchdog::Watchdog;
 use crate::engine::{Applicant, Full};
-use crate::protocol::{self, Code, Command, Dialect, Error, Event, Mode, Reading, Request, SettingsPatch, Stamp, Wire};
+use crate::pool;
+use crate::protocol::{Code, Command, Dialect, Error, Event, Mode, Reading, Request, SettingsPatch, Stamp, Wire};
 use crate::session::{Commands, Output, Outputs, Render, SHUTDOWN, Sessions};
 
 const FIRST_MESSAGE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -34,13 +37,26 @@ struct Socket {
     commands: Option<Commands>,
     /// The start of a message that comes in several frames, unless it is already over the limit.
     fragments: Option<Vec<u8>>,
+    /// What waits for an earlier message. No bytes are read meanwhile, so it holds one read's frames at most.
+    inbox: VecDeque<Frame>,
     throttle: Rc<Throttle>,
-    last_heard: Rc<Cell<Instant>>,
+    watchdog: Watchdog,
     idle_timeout: Option<Duration>,
     last_message: Instant,
     /// The client has said that it is done, and whatever else it sends is ignored.
     is_done: bool,
     _line: Line,
+}
+
+/// What is dealt with in the client's order.
+enum Frame {
+    Text(Bytes),
+    Fragment(Item),
+    Binary,
+    TooLarge,
+    Close(ws::CloseCode),
+    /// The client will send no more.
+    End,
 }
 
 type Context = ws::WebsocketContext<Socket>;
@@ -72,7 +88,8 @@ pub async fn upgrade(
         commands: None,
         fragments: None,
         throttle: Rc::clone(&throttle),
-        last_heard: watchdog::watch(&request, state.config.peer_timeout()),
+        inbox: VecDeque::new(),
+        watchdog: Watchdog::start(&request, state.config.peer_timeout()),
         idle_timeout: None,
         last_message: Instant::now(),
         is_done: false,
@@ -89,24 +106,88 @@ impl Socket {
         Box::new(move |event, stamp, number| wire.write(event, stamp, number))
     }
 
-    fn receive(&mut self, bytes: &[u8], ctx: &mut Context) {
+    /// Holds later input back until `work` is done. Unlike `ctx.wait`, it leaves the output and the timers running.
+    fn pause_for<T: 'static>(
+        &self,
+        work: impl Future<Output = T> + 'static,
+        ctx: &mut Context,
+        then: impl FnOnce(&mut Self, T, &mut Context) + 'static,
+    ) {
+        self.throttle.pause();
+        ctx.spawn(work.into_actor(self).map(|result, socket, ctx| {
+            socket.throttle.resume();
+            then(socket, result, ctx);
+            socket.read_inbox(ctx);
+        }));
+    }
+
+    fn read_inbox(&mut self, ctx: &mut Context) {
+        while !self.throttle.is_paused() && ctx.state().alive() {
+            match self.inbox.pop_front() {
+                Some(Frame::Text(bytes)) => self.receive(bytes, ctx),
+                Some(Frame::Fragment(fragment)) => self.join(fragment, ctx),
+                Some(Frame::Binary) => {
+                    let message =
+                        "a message must be JSON in a text frame; audio goes in input_audio_buffer.append, as base64";
+                    self.refuse(Error::new(Code::Wire("invalid_json"), message), ctx);
+                }
+                Some(Frame::TooLarge) => {
+                    self.fragments = None;
+                    self.refuse(self.too_large(), ctx);
+                }
+                Some(Frame::Close(code)) => close(code, "", ctx),
+                Some(Frame::End) => ctx.stop(),
+                // One burst must not set the socket's size for good.
+                None => return self.inbox.shrink_to(16),
+            }
+        }
+    }
+
+    fn receive(&mut self, message: Bytes, ctx: &mut Context) {
         self.last_message = Instant::now();
-        let text =
-            std::str::from_utf8(bytes).map_err(|_| Error::new(Code::Wire("invalid_json"), "the message is not UTF-8"));
-        let message = match text
-            .and_then(|text| protocol::Message::parse(text, self.wire.dialect, self.state.config.max_json_depth))
-        {
-            Ok(message) => message,
-            Err(error) => return self.refuse(error, ctx),
+        let parser = Parser {
+            dialect: self.wire.dialect,
+            is_dialect_known: self.handshake.dialect.is_some(),
+            has_session: self.commands.is_some(),
+            max_depth: self.state.config.max_json_depth,
         };
-        if self.wire.dialect == Dialect::VideoChat {
-            return self.chat(&message, bytes.len(), ctx);
+        let bytes = message.len();
+        let Some(priority) = pool::priority_for(bytes) else { return self.act(parser.parse(&message), bytes, ctx) };
+        self.pause_for(pool::run(priority, move || parser.parse(&message)), ctx, move |socket, parsed, ctx| {
+            let unreadable = |_| Err(Error::new(Code::Wire("invalid_json"), "the message could not be read"));
+            socket.act(parsed.unwrap_or_else(unreadable), bytes, ctx);
+        });
+    }
+
+    fn act(&mut self, parsed: Result<Parsed, Error>, bytes: usize, ctx: &mut Context) {
+        match parsed {
+            Err(error) => self.refuse(error, ctx),
+            Ok(Parsed::ChatConfig(patch)) => self.open(*patch, None, ctx),
+            Ok(Parsed::Chat(None)) => {}
+            Ok(Parsed::Chat(Some(request))) => {
+                let is_last = request.command == Command::Finish;
+                self.forward(request, bytes, ctx);
+                self.is_done |= is_last;
+            }
+            Ok(Parsed::Realtime { reading, recognised, is_update, opening_words }) => {
+                if let Some(dialect) = recognised {
+                    (self.wire.dialect, self.handshake.dialect) = (dialect, recognised);
+                    self.commands.iter().for_each(|to| to.adopt(self.render(), self.wire.own_defaults(false)));
+                }
+                self.obey(reading, is_update, opening_words.map(|words| *words), bytes, ctx);
+            }
         }
-        if self.handshake.dialect.is_none() && !message.is_audio() {
-            self.wire.dialect = *self.handshake.dialect.insert(message.dialect().unwrap_or(Dialect::Ga));
-            self.commands.iter().for_each(|commands| commands.adopt(self.render(), self.wire.own_defaults(false)));
-        }
-        let request = match message.read(self.wire.dialect) {
+    }
+
+    fn obey(
+        &mut self,
+        reading: Reading,
+        is_update: bool,
+        opening_words: Option<Request>,
+        bytes: usize,
+        ctx: &mut Context,
+    ) {
+        let request = match reading {
             Reading::Request(request) => request,
             Reading::Resume(_) if self.commands.is_some() => {
                 return self
@@ -122,34 +203,19 @@ impl Socket {
             self.idle_timeout = patch.idle_timeout.unwrap_or(self.idle_timeout);
         }
         match request.command {
-            _ if self.commands.is_some() => self.forward(request, bytes.len(), ctx),
-            Command::Update(patch) => self.open(*patch, message.opening_words(), ctx),
-            Command::Refuse(error)
-                if message.dialect().is_some() || error.code == Code::Wire("invalid_session_resume") =>
-            {
+            _ if self.commands.is_some() => self.forward(request, bytes, ctx),
+            Command::Update(patch) => self.open(*patch, opening_words, ctx),
+            Command::Refuse(error) if is_update || error.code == Code::Wire("invalid_session_resume") => {
                 self.fail(Error { event_id: request.event_id, ..error }, &Stamp::default(), ctx);
             }
             _ => self.open(SettingsPatch::default(), Some(request), ctx),
         }
     }
 
-    fn chat(&mut self, message: &protocol::Message, bytes: usize, ctx: &mut Context) {
-        if self.commands.is_none() {
-            match message.chat_config() {
-                Ok(patch) => self.open(patch, None, ctx),
-                Err(error) => self.refuse(error, ctx),
-            }
-        } else if let Some(request) = message.chat_request() {
-            let is_last = request.command == Command::Finish;
-            self.forward(request, bytes, ctx);
-            self.is_done |= is_last;
-        }
-    }
-
     /// Nothing more is read from the client until the session has room for this.
     fn forward(&self, request: Request, bytes: usize, ctx: &mut Context) {
         if let Some(commands) = self.commands.clone().filter(|_| !self.is_done) {
-            ctx.wait(async move { commands.send(request, bytes).await }.into_actor(self));
+            self.pause_for(async move { commands.send(request, bytes).await }, ctx, |_, (), _| {});
         }
     }
 
@@ -185,14 +251,14 @@ impl Socket {
         first: Option<Request>,
         ctx: &mut Context,
     ) {
-        ctx.wait(attaching.into_actor(self).map(move |attached, socket, ctx| match attached {
+        self.pause_for(attaching, ctx, move |socket, attached, ctx| match attached {
             Ok((commands, outputs)) => {
                 socket.commands = Some(commands);
                 ctx.add_stream(outputs);
                 first.into_iter().for_each(|request| socket.forward(request, 0, ctx));
             }
             Err(error) => socket.fail(error, &stamp, ctx),
-        }));
+        });
     }
 
     /// An error with no session to go on in.
@@ -230,7 +296,7 @@ impl Socket {
         }
         self.fragments.iter_mut().for_each(|joined| joined.extend_from_slice(bytes));
         if let Some(joined) = self.fragments.take_if(|_| is_last) {
-            self.receive(&joined, ctx);
+            self.receive(joined.into(), ctx);
         }
     }
 }
@@ -248,6 +314,11 @@ impl Actor for Socket {
     fn started(&mut self, ctx: &mut Context) {
         ctx.run_interval(self.state.config.peer_timeout() / 3, |_, ctx| ctx.ping(b""));
         ctx.run_interval(Duration::from_secs(1), |socket, ctx| {
+            // A client that is not being read cannot be blamed for its silence.
+            if socket.throttle.is_paused() {
+                socket.watchdog.reset();
+                socket.last_message = Instant::now();
+            }
             let silence = socket.last_message.elapsed();
             if socket.commands.is_none() && silence >= FIRST_MESSAGE_TIMEOUT {
                 socket.refuse(Error::new(Code::Wire("config_timeout"), "no first message came within 10 s"), ctx);
@@ -273,29 +344,27 @@ impl Actor for Socket {
 
 impl StreamHandler<Result<ws::Message, ws::ProtocolError>> for Socket {
     fn handle(&mut self, frame: Result<ws::Message, ws::ProtocolError>, ctx: &mut Context) {
-        self.last_heard.set(Instant::now());
+        self.watchdog.reset();
         let unframed = self.throttle.framed();
-        match frame {
-            Ok(ws::Message::Text(text)) => self.receive(text.as_bytes(), ctx),
-            Ok(ws::Message::Continuation(fragment)) => self.join(fragment, ctx),
-            Ok(ws::Message::Binary(_)) => {
-                let message =
-                    "a message must be JSON in a text frame; audio goes in input_audio_buffer.append, as base64";
-                self.refuse(Error::new(Code::Wire("invalid_json"), message), ctx);
-            }
-            Ok(ws::Message::Ping(bytes)) => ctx.pong(&bytes),
-            Ok(ws::Message::Pong(_) | ws::Message::Nop) => {}
-            Ok(ws::Message::Close(reason)) => {
-                close(reason.map_or(ws::CloseCode::Normal, |reason| reason.code), "", ctx)
-            }
+        let frame = match frame {
+            Ok(ws::Message::Text(text)) => Frame::Text(text.into_bytes()),
+            Ok(ws::Message::Continuation(fragment)) => Frame::Fragment(fragment),
+            Ok(ws::Message::Binary(_)) => Frame::Binary,
+            Ok(ws::Message::Ping(bytes)) => return ctx.pong(&bytes),
+            Ok(ws::Message::Pong(_) | ws::Message::Nop) => return,
+            Ok(ws::Message::Close(reason)) => Frame::Close(reason.map_or(ws::CloseCode::Normal, |reason| reason.code)),
             // The codec has skipped the frame, and the next one can be read.
-            Err(ws::ProtocolError::Overflow) => {
-                self.fragments = None;
-                self.refuse(self.too_large(), ctx);
-            }
-            Err(_) if unframed > self.max_bytes() => self.fail(self.too_large(), &Stamp::default(), ctx),
-            Err(cause) => close(ws::CloseCode::Protocol, &cause.to_string(), ctx),
-        }
+            Err(ws::ProtocolError::Overflow) => Frame::TooLarge,
+            Err(_) if unframed > self.max_bytes() => return self.fail(self.too_large(), &Stamp::default(), ctx),
+            Err(cause) => return close(ws::CloseCode::Protocol, &cause.to_string(), ctx),
+        };
+        self.inbox.push_back(frame);
+        self.read_inbox(ctx);
+    }
+
+    fn finished(&mut self, ctx: &mut Context) {
+        self.inbox.push_back(Frame::End);
+        self.read_inbox(ctx);
     }
 }
 

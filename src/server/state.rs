@@ -1,6 +1,7 @@
 //! What the routes share.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
@@ -20,7 +21,7 @@ pub struct State {
     lines: Arc<Semaphore>,
     /// Each key's share of them.
     shares: Vec<Arc<Semaphore>>,
-    converters: Arc<Semaphore>,
+    lines_taken: AtomicU64,
 }
 
 #[derive(Clone)]
@@ -43,7 +44,6 @@ pub struct Line {
 
 impl State {
     pub fn new(config: &Config, phase: watch::Receiver<Phase>) -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get());
         let config::Server { max_sessions, max_sessions_per_key: per_key, api_keys, .. } = &config.server;
         // Room for every session, for as many that are resuming or being refused, and for a few more.
         let lines = 2 * max_sessions + 64;
@@ -55,7 +55,7 @@ impl State {
             phase,
             lines: Semaphore::new(lines).into(),
             shares: (0..api_keys.len().max(1)).map(|_| Semaphore::new(share).into()).collect(),
-            converters: Semaphore::new(cores.div_ceil(2)).into(),
+            lines_taken: AtomicU64::new(0),
         }
     }
 
@@ -66,6 +66,11 @@ impl State {
         }
     }
 
+    /// Since the server started.
+    pub fn lines_taken(&self) -> u64 {
+        self.lines_taken.load(Ordering::Relaxed)
+    }
+
     pub fn take_line(&self, tenant: Tenant) -> Result<Line, Refusal> {
         let take = |lines: &Arc<Semaphore>, whose: &str| {
             Arc::clone(lines).try_acquire_owned().map_err(|_| {
@@ -74,13 +79,7 @@ impl State {
             })
         };
         let (place, share) = (take(&self.lines, "the server")?, take(&self.shares[tenant.0], "this API key")?);
+        self.lines_taken.fetch_add(1, Ordering::Relaxed);
         Ok(Line { _place: (place, share, Counted::among(METRICS.connections.clone())) })
-    }
-
-    /// Decodes or encodes a file, off the thread that other sessions' audio shares, and only a few at once.
-    pub async fn convert<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
-        let place = Arc::clone(&self.converters).acquire_owned().await;
-        let converted = tokio::task::spawn_blocking(move || (work(), place).0).await;
-        converted.map_err(|_| Error::new(Code::BadAudio, "the audio could not be converted"))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
-use std::task::Poll;
+use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use actix_http::error::PayloadError;
@@ -20,6 +20,10 @@ pub struct Throttle {
     max_unframed: usize,
     /// The codec has just given a frame, and may hold more.
     has_backlog: Cell<bool>,
+    /// The socket is busy with an earlier message, and wants no more bytes.
+    is_paused: Cell<bool>,
+    /// Who to wake when it does.
+    reader: Cell<Option<Waker>>,
     /// When the frames so far would all have been allowed, at a steady rate.
     paid_up: Cell<Instant>,
     frame_cost: Duration,
@@ -31,6 +35,8 @@ impl Throttle {
             unframed: Cell::new(0),
             max_unframed: config.max_message_bytes.get().max(1 << 20).saturating_mul(2),
             has_backlog: Cell::new(false),
+            is_paused: Cell::new(false),
+            reader: Cell::new(None),
             paid_up: Cell::new(Instant::now()),
             frame_cost: Duration::from_secs(1) / config.max_events_per_s.get(),
         })
@@ -43,6 +49,19 @@ impl Throttle {
         self.unframed.take()
     }
 
+    pub fn pause(&self) {
+        self.is_paused.set(true);
+    }
+
+    pub fn resume(&self) {
+        self.is_paused.set(false);
+        self.reader.take().into_iter().for_each(Waker::wake);
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.is_paused.get()
+    }
+
     /// It is the bytes that wait, and not the actor, so that a client which is held back is still written to.
     pub fn govern(self: Rc<Self>, mut payload: Payload) -> impl Stream<Item = Result<Bytes, PayloadError>> {
         // The codec takes every byte that it can before each frame. It gets none until it has run out of frames.
@@ -50,6 +69,9 @@ impl Throttle {
         let wanted = stream::poll_fn(move |task| {
             if throttle.has_backlog.take() {
                 task.waker().wake_by_ref();
+                return Poll::Pending;
+            } else if throttle.is_paused() {
+                throttle.reader.set(Some(task.waker().clone()));
                 return Poll::Pending;
             }
             payload.poll_next_unpin(task)

@@ -13,6 +13,7 @@ use actix_web::HttpRequest;
 use actix_web::dev::Extensions;
 use actix_web::rt::net::TcpStream;
 use socket2::{SockRef, Socket};
+use tokio::task::JoinHandle;
 
 use crate::metrics::METRICS;
 
@@ -25,21 +26,39 @@ pub fn on_connect(connection: &dyn Any, data: &mut Extensions) {
     }
 }
 
-/// Gives the cell in which to note each sign of life. The watch ends when that is dropped.
-pub fn watch(request: &HttpRequest, timeout: Duration) -> Rc<Cell<Instant>> {
-    let last_heard = Rc::new(Cell::new(Instant::now()));
-    if let Some(Some(socket)) = request.conn_data::<Option<Rc<Socket>>>() {
-        let (socket, last_heard, peer) = (Rc::downgrade(socket), Rc::downgrade(&last_heard), request.peer_addr());
-        actix_web::rt::spawn(async move {
-            while let Some(left) = last_heard.upgrade().and_then(|heard| timeout.checked_sub(heard.get().elapsed())) {
+/// Watches one connection until it is dropped.
+pub struct Watchdog {
+    last_heard: Rc<Cell<Instant>>,
+    task: JoinHandle<()>,
+}
+
+impl Watchdog {
+    pub fn start(request: &HttpRequest, timeout: Duration) -> Self {
+        let socket = request.conn_data::<Option<Rc<Socket>>>().and_then(Option::as_ref).map(Rc::downgrade);
+        let (last_heard, peer) = (Rc::new(Cell::new(Instant::now())), request.peer_addr());
+        let heard = Rc::clone(&last_heard);
+        let task = actix_web::rt::spawn(async move {
+            while let Some(left) = timeout.checked_sub(heard.get().elapsed()) {
                 tokio::time::sleep(left).await;
             }
-            if let Some(socket) = socket.upgrade().filter(|_| last_heard.strong_count() > 0) {
+            if let Some(socket) = socket.and_then(|socket| socket.upgrade()) {
                 METRICS.refusals.of("peer_timeout").inc();
                 tracing::warn!(?peer, "disconnected: nothing was read from the client for {timeout:?}");
                 socket.shutdown(Shutdown::Both).ok();
             }
         });
+        Self { last_heard, task }
     }
-    last_heard
+
+    /// Notes a sign of life.
+    pub fn reset(&self) {
+        self.last_heard.set(Instant::now());
+    }
+}
+
+impl Drop for Watchdog {
+    /// A task that slept on would pin its part of the heap for a whole timeout after each dropped call.
+    fn drop(&mut self) {
+        self.task.abort();
+    }
 }

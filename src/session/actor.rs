@@ -10,30 +10,32 @@ use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 
 use super::buffer::{AppendBuffer, FromSession};
-use super::chronicle::Chronicle;
 use super::compiler::Compiler;
 use super::dialogue::Dialogue;
 use super::input::Input;
 use super::jobs::Order;
 use super::journal::Journal;
 use super::link::{Commands, FromSocket, Outlet, Output, Outputs, Render};
+use super::telemetry::Telemetry;
 use crate::config;
-use crate::engine::{Progress, Seat};
-use crate::media::PictureError;
+use crate::engine::{Progress, SessionHandle};
+use crate::media::{Picture, PictureError};
 use crate::metrics::{Counted, METRICS};
+use crate::pool::{self, Priority};
 use crate::protocol::{Code, Command, Error, Event, Expiry, Request, Resume, Stamp};
 
 /// How often a session that is winding down looks for a quiet moment.
 const LULL_CHECK: Duration = Duration::from_millis(50);
+/// A camera's frame, up to full HD, may be what a caller is waiting for. Anything larger is bulk work.
+const LIVE_PIXELS: u64 = 1920 * 1080;
 
 pub struct Session {
     config: Arc<config::Session>,
     dialogue: Dialogue,
     /// Given up the moment that the session ends, whatever becomes of the socket.
-    seat: Option<Seat>,
+    handle: Option<SessionHandle>,
     buffer: Addr<AppendBuffer>,
     input_room: Arc<Semaphore>,
-    decoders: Arc<Semaphore>,
     compiler: Compiler,
     render: Option<Render>,
     outlet: Option<Outlet>,
@@ -45,7 +47,7 @@ pub struct Session {
     last_use: Instant,
     detached_at: Option<Instant>,
     timer: Option<(Instant, SpawnHandle)>,
-    chronicle: Chronicle,
+    telemetry: Telemetry,
     _counted: Counted,
 }
 
@@ -63,10 +65,9 @@ impl Session {
     pub fn new(
         config: Arc<config::Session>,
         dialogue: Dialogue,
-        seat: Seat,
+        handle: SessionHandle,
         buffer: Addr<AppendBuffer>,
         render: Option<Render>,
-        decoders: Arc<Semaphore>,
         compiler: Compiler,
     ) -> Self {
         Self {
@@ -74,9 +75,8 @@ impl Session {
             journal: dialogue.settings.conduct.resumable.then(|| Journal::new(&config)),
             config,
             dialogue,
-            seat: Some(seat),
+            handle: Some(handle),
             buffer,
-            decoders,
             compiler,
             render,
             outlet: None,
@@ -85,26 +85,30 @@ impl Session {
             last_use: Instant::now(),
             detached_at: None,
             timer: None,
-            chronicle: Chronicle::default(),
+            telemetry: Telemetry::default(),
             _counted: Counted::among(METRICS.actors.of("session")),
         }
     }
 
     /// Carries out what the dialogue has decided.
     fn flush(&mut self, ctx: &mut Context<Self>) {
-        let Some(seat) = &self.seat else { return };
+        let Some(handle) = &self.handle else { return };
         for order in self.dialogue.jobs.take_orders() {
             match order {
-                Order::Submit(id, job) => seat.submit(id, job, ctx.address().recipient()),
-                Order::Hasten(id, urgency) => seat.hasten(id, urgency),
-                Order::Cancel(id) => seat.cancel(id),
-                Order::Glance(picture) => self.decode(move || picture.thumbnail(), Dialogue::glanced, ctx),
-                Order::Decode(picture, framing) => self.decode(move || picture.framed(framing), Dialogue::decoded, ctx),
-                Order::Shrink(picture, side) => self.decode(move || picture.shrunk(side), Dialogue::shrunk, ctx),
+                Order::Submit(id, job) => handle.submit(id, job, ctx.address().recipient()),
+                Order::Hasten(id, urgency) => handle.hasten(id, urgency),
+                Order::Cancel(id) => handle.cancel(id),
+                Order::Thumbnail(picture) => self.decode(picture, Picture::thumbnail, Dialogue::take_thumbnail, ctx),
+                Order::Decode(picture, framing) => {
+                    self.decode(picture, move |picture| picture.framed(framing), Dialogue::decoded, ctx);
+                }
+                Order::Shrink(picture, side) => {
+                    self.decode(picture, move |picture| picture.shrunk(side), Dialogue::shrunk, ctx);
+                }
             }
         }
         for (event, stamp) in std::mem::take(&mut self.dialogue.events) {
-            self.chronicle.note(&event, &stamp);
+            self.telemetry.note(&event, &stamp);
             if let Event::Closed { reason } = &event {
                 return self.end(std::slice::from_ref(&event), reason, ctx);
             }
@@ -126,17 +130,15 @@ impl Session {
     /// Off this thread, which other sessions' audio shares.
     fn decode<T: Send + 'static>(
         &self,
-        decode: impl FnOnce() -> Result<T, PictureError> + Send + 'static,
+        picture: Picture,
+        decode: impl FnOnce(&Picture) -> Result<T, PictureError> + Send + 'static,
         deliver: fn(&mut Dialogue, Result<T, PictureError>, Instant),
         ctx: &mut Context<Self>,
     ) {
-        let decoders = Arc::clone(&self.decoders);
-        let decoding = async move {
-            let place = decoders.acquire_owned().await;
-            let decoded = tokio::task::spawn_blocking(move || (decode(), place).0).await;
-            decoded.unwrap_or_else(|_| Err(PictureError::Damaged("the decoder failed on it".into())))
-        };
-        ctx.spawn(decoding.into_actor(self).map(move |pixels, session, ctx| {
+        let priority = if picture.pixel_count() <= LIVE_PIXELS { Priority::Live } else { Priority::Bulk };
+        let decoding = pool::run(priority, move || decode(&picture));
+        ctx.spawn(decoding.into_actor(self).map(move |decoded, session, ctx| {
+            let pixels = decoded.unwrap_or_else(|_| Err(PictureError::Damaged("the decoder failed on it".into())));
             deliver(&mut session.dialogue, pixels, Instant::now());
             session.flush(ctx);
         }));
@@ -167,7 +169,7 @@ impl Session {
     }
 
     fn end(&mut self, last_events: &[Event], reason: &str, ctx: &mut Context<Self>) {
-        self.seat = None;
+        self.handle = None;
         self.input_room.close();
         self.buffer.do_send(FromSession::Ended);
         let mut last_words = Vec::new();
@@ -317,7 +319,7 @@ impl Handler<Input> for Session {
             }
         }
         self.last_use = Instant::now();
-        self.chronicle.span().in_scope(|| self.dialogue.input(input, self.last_use));
+        self.telemetry.span().in_scope(|| self.dialogue.input(input, self.last_use));
         self.flush(ctx);
     }
 }
@@ -331,7 +333,7 @@ impl Handler<Progress> for Session {
         if self.dialogue.chat_expiry(now).is_none() {
             self.last_use = now;
         }
-        self.chronicle.span().in_scope(|| self.dialogue.progress(progress, now));
+        self.telemetry.span().in_scope(|| self.dialogue.progress(progress, now));
         self.flush(ctx);
     }
 }

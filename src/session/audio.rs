@@ -1,7 +1,7 @@
 //! Between the wire's audio formats and samples.
 
 use crate::config;
-use crate::media::{Encoding, MODEL_RATE, MediaError, RATES, Resampler, resample, wav_bytes};
+use crate::media::{Encoding, MediaError, RATES, Resampler, wav_bytes};
 use crate::protocol::{Code, Codec, Error, InputFormat, OutputFormat};
 
 pub fn encoding(codec: Codec) -> Encoding {
@@ -27,23 +27,19 @@ pub fn check_rate(rate: u32) -> Result<(), Error> {
     if RATES.contains(&rate) { Ok(()) } else { Err(unsupported(MediaError::Rate(rate))) }
 }
 
-fn unsupported(cause: MediaError) -> Error {
+pub fn unsupported(cause: MediaError) -> Error {
     Error::new(Code::UnsupportedAudioFormat, cause.to_string())
 }
 
-/// Samples at the format's own rate.
-pub fn decode(bytes: &[u8], format: InputFormat, config: &config::Session) -> Result<Vec<f32>, Error> {
+/// Gives the encoding, if these bytes are audio that a session may take.
+pub fn check(bytes: &[u8], format: InputFormat, config: &config::Session) -> Result<Encoding, Error> {
     check_rate(format.rate)?;
     let (encoding, limit) = (encoding(format.codec), config.max_turn_s.get());
     if (bytes.len() / encoding.sample_bytes()) as u64 > u64::from(limit) * u64::from(format.rate) {
         return Err(Error::new(Code::InputBackpressure, MediaError::TooLong(limit).to_string()));
     }
-    encoding.decode(bytes).map_err(|cause| Error::new(Code::BadAudio, cause.to_string()).at("audio"))
-}
-
-/// A whole recording, at the models' rate.
-pub fn decode_recording(bytes: &[u8], format: InputFormat, config: &config::Session) -> Result<Vec<f32>, Error> {
-    resample(&decode(bytes, format, config)?, format.rate, MODEL_RATE).map_err(unsupported)
+    encoding.check(bytes).map_err(|cause| Error::new(Code::BadAudio, cause.to_string()).at("audio"))?;
+    Ok(encoding)
 }
 
 /// Converts one reply's audio, chunk by chunk.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tokio::sync::Semaphore;
 
 use crate::functions::{Grammars, Tool};
+use crate::pool::{self, Priority};
 use crate::protocol::Command;
 
 #[derive(Clone)]
@@ -26,7 +27,7 @@ impl Compiler {
         for place in 0..tools.len() {
             let (grammars, tools) = (Arc::clone(grammars), Arc::clone(tools));
             let turn = Arc::clone(&self.turn).acquire_owned().await;
-            let compiling = tokio::task::spawn_blocking(move || (grammars.check(&tools[place..=place]), turn).0);
+            let compiling = pool::run(Priority::Live, move || (grammars.check(&tools[place..=place]), turn).0);
             if !matches!(compiling.await, Ok(Ok(()))) {
                 return;
             }

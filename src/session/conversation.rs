@@ -2,9 +2,9 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
-use super::sight::Sights;
+use super::vision::EmbeddingCache;
 use crate::config;
-use crate::engine::{self, MAX_SOUND_SECONDS, Message, Sight};
+use crate::engine::{self, Embeddings, MAX_SOUND_SECONDS, Message};
 use crate::functions::Call;
 use crate::media::Picture;
 use crate::protocol::{Code, Error, Item, ItemKind, ItemStatus, Part, Place, Role};
@@ -21,12 +21,12 @@ struct Heard {
     item_id: String,
     part: usize,
     duration_ms: u64,
-    sounds: Vec<Sight>,
+    sounds: Vec<Embeddings>,
 }
 
 /// Speech, which is its sounds if there are any, and otherwise its words.
-pub fn spoken(role: engine::Role, words: &str, sounds: &[Sight]) -> Message {
-    Message { sights: sounds.into(), ..Message::new(role, if sounds.is_empty() { words } else { "" }) }
+pub fn spoken(role: engine::Role, words: &str, sounds: &[Embeddings]) -> Message {
+    Message { media: sounds.into(), ..Message::new(role, if sounds.is_empty() { words } else { "" }) }
 }
 
 pub fn new_id(prefix: &str) -> String {
@@ -192,7 +192,7 @@ impl Conversation {
     }
 
     /// Past the limit, speech goes back to being its transcript: half at a time, since that costs the thinker its cache.
-    pub fn set_sounds(&mut self, id: &str, part: usize, sounds: &[Sight]) {
+    pub fn set_sounds(&mut self, id: &str, part: usize, sounds: &[Embeddings]) {
         let limit = MAX_SOUND_SECONDS as u64 * 1000;
         let Some(&Part::Audio { duration_ms, .. }) = self.get(id).and_then(|item| item.content.get(part)) else {
             return;
@@ -215,7 +215,7 @@ impl Conversation {
     /// The instructions, and then every message that has words or a picture which has been seen, up to the item `before`.
     ///
     /// A call stands where its result does, so that a late result is still the last thing said.
-    pub fn messages(&self, instructions: &str, before: Option<&str>, sights: &Sights) -> Vec<Message> {
+    pub fn messages(&self, instructions: &str, before: Option<&str>, cache: &EmbeddingCache) -> Vec<Message> {
         let (mut calls, mut answered) = (HashMap::new(), HashSet::new());
         for item in self.up_to(before) {
             match &item.kind {
@@ -248,13 +248,13 @@ impl Conversation {
                 if let Some(heard) = self.heard.iter().rfind(|heard| heard.part == index && heard.item_id == item.id) {
                     return spoken(role, text(part), &heard.sounds);
                 }
-                let sight = if let Part::Image(Some(picture)) = part { sights.get(picture) } else { None };
-                Message { sights: sight.cloned().into_iter().collect(), ..Message::new(role, text(part)) }
+                let embeddings = if let Part::Image(Some(picture)) = part { cache.get(picture) } else { None };
+                Message { media: embeddings.cloned().into_iter().collect(), ..Message::new(role, text(part)) }
             };
             item.content.iter().enumerate().map(message).collect()
         });
         let all = [Message::new(engine::Role::System, instructions)].into_iter().chain(said);
-        all.filter(|message| !message.text.trim().is_empty() || !message.sights.is_empty() || message.call.is_some())
+        all.filter(|message| !message.text.trim().is_empty() || !message.media.is_empty() || message.call.is_some())
             .collect()
     }
 }
@@ -270,9 +270,9 @@ mod tests {
             let content = vec![Part::Audio { transcript: Some("Words.".into()), duration_ms: 1000 * seconds }];
             let (id, kind) = (new_id("item"), ItemKind::Message(Role::User));
             conversation.push(Item { id: id.clone(), kind, status: ItemStatus::Completed, content });
-            conversation.set_sounds(&id, 0, &[Sight::new(vec![0.0], 1)]);
-            let messages = conversation.messages("", None, &Sights::default());
-            assert!(messages.iter().all(|message| message.text.is_empty() != message.sights.is_empty()));
+            conversation.set_sounds(&id, 0, &[Embeddings::new(vec![0.0], 1)]);
+            let messages = conversation.messages("", None, &EmbeddingCache::default());
+            assert!(messages.iter().all(|message| message.text.is_empty() != message.media.is_empty()));
             messages.iter().map(|message| if message.text.is_empty() { 's' } else { 'w' }).collect::<String>()
         });
         assert_eq!(as_sound, ["s", "ss", "sss", "wwss", "wwssw", "wwssws"]);

@@ -5,7 +5,7 @@ use crate::engine::{Message, Role};
 /// Leaves out the oldest turns until about `tokens` are left, and never the last exchange or a system message.
 ///
 /// A cut costs the thinker its cache. So cuts are half the limit apart, and depend only on what came before the last
-/// reply: the next prompt's beginning is known, and can be read, while that reply is still being heard.
+/// reply: the next prompt's prefix is known, and can be prefilled, while that reply is still being heard.
 pub fn recent(mut messages: Vec<Message>, tokens: usize) -> Vec<Message> {
     let first = messages.iter().take_while(|message| message.role == Role::System).count();
     let last_reply = messages.iter().rposition(|message| message.role == Role::Assistant).unwrap_or(first);

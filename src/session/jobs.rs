@@ -14,7 +14,7 @@ pub enum Order {
     Hasten(JobId, Urgency),
     Cancel(JobId),
     /// Make a thumbnail. Decoding needs no device and cannot pause, so the session's actor sees to it.
-    Glance(Picture),
+    Thumbnail(Picture),
     /// The same, for pixels in this framing.
     Decode(Picture, Framing),
     /// The same, for a file that fits within a square of this side.
@@ -55,7 +55,7 @@ impl Jobs {
         if let Some(State::Submitted(job) | State::Refused(job, _)) = self.live.get_mut(&id) {
             match job {
                 Job::See(_, own) => *own = urgency,
-                Job::Provisional(wanted) => *job = Job::clone(wanted),
+                Job::Speculative(wanted) => *job = Job::clone(wanted),
                 _ => {}
             }
         }
@@ -98,7 +98,7 @@ impl Jobs {
 
     /// Whether the scheduler has no room for this session's audio.
     pub fn hearing_is_refused(&self) -> bool {
-        self.refused().any(|(job, _)| matches!(job, Job::Hear(_)))
+        self.refused().any(|(job, _)| matches!(job, Job::Hear(_) | Job::Upload(_)))
     }
 
     fn refused(&self) -> impl Iterator<Item = (&Job, Option<Instant>)> {

@@ -6,7 +6,6 @@
 mod actor;
 mod audio;
 mod buffer;
-mod chronicle;
 mod compiler;
 mod conversation;
 mod dialogue;
@@ -19,17 +18,17 @@ mod link;
 mod playback;
 mod recording;
 mod settings;
-mod sight;
+mod telemetry;
 #[cfg(any(test, fuzzing))]
 pub mod tests;
 mod turns;
+mod vision;
 mod watch;
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use actix::prelude::*;
-use tokio::sync::Semaphore;
 
 use crate::config;
 use crate::engine::{Applicant, Engine, Tenant};
@@ -48,18 +47,14 @@ pub struct Sessions {
     pub engine: Engine,
     config: Arc<config::Session>,
     directory: Addr<Directory>,
-    /// Bounds how many frames are being decoded, and so the memory of their pixels.
-    decoders: Arc<Semaphore>,
     compiler: Compiler,
 }
 
 impl Sessions {
     /// Needs a running actix system.
     pub fn new(engine: Engine, config: config::Session) -> Self {
-        let decoders =
-            Semaphore::new(std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2))).into();
         let compiler = Compiler::new(engine.capabilities().grammars.clone());
-        Self { engine, config: config.into(), directory: Directory::default().start(), decoders, compiler }
+        Self { engine, config: config.into(), directory: Directory::default().start(), compiler }
     }
 
     /// Starts a session on the caller's thread. Its first event is `Created`. With no `render`, its events come as they are.
@@ -72,13 +67,14 @@ impl Sessions {
         let (config, capabilities) = (Arc::clone(&self.config), Arc::clone(self.engine.capabilities()));
         self.compiler.compile(&settings.tools.declared).await;
         settings::check(&settings, &capabilities)?;
-        let seat = self.engine.admit(applicant).await.map_err(|full| Error::new(Code::ServerFull, full.to_string()))?;
+        let handle =
+            self.engine.admit(applicant).await.map_err(|full| Error::new(Code::ServerFull, full.to_string()))?;
         let id: Arc<str> = conversation::new_id("sess").into();
         let session = Session::create(|ctx| {
             let intake = Intake::new(settings.clone(), Arc::clone(&config), Arc::clone(&capabilities), Instant::now());
             let buffer = AppendBuffer::new(intake, ctx.address().recipient()).start();
             let dialogue = Dialogue::new(Arc::clone(&id), settings, Arc::clone(&config), capabilities, Instant::now());
-            Session::new(config, dialogue, seat, buffer, render, Arc::clone(&self.decoders), self.compiler.clone())
+            Session::new(config, dialogue, handle, buffer, render, self.compiler.clone())
         });
         self.directory.do_send(Enter(id, applicant.tenant, session.clone()));
         session.send(Attach(None)).await.map_err(|_| expired())?

@@ -25,8 +25,18 @@ pub struct Spoken {
 
 impl Spoken {
     pub fn new(ids: ResponseIds, rate: u32) -> Self {
-        let (text, words, samples, runs_dry, is_whole, acked, truncated_at, stopped_at) = Default::default();
-        Self { ids, rate: rate.into(), text, words, samples, runs_dry, is_whole, acked, truncated_at, stopped_at }
+        Self {
+            ids,
+            rate: rate.into(),
+            text: String::new(),
+            words: Vec::new(),
+            samples: 0,
+            runs_dry: None,
+            is_whole: false,
+            acked: None,
+            truncated_at: None,
+            stopped_at: None,
+        }
     }
 
     pub fn sent_ms(&self) -> u64 {
@@ -135,7 +145,7 @@ impl Spoken {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::engine::WordMark;
+    use crate::models::roles::WordMark;
 
     /// "One, two, three." with a word ending on each second, and all of it sent at `start`.
     fn spoken(start: Instant) -> Spoken {

@@ -27,8 +27,8 @@ impl Recording {
     }
 
     /// As much of `span` as is still held.
-    pub fn copy(&self, span: Range<u64>) -> Vec<f32> {
-        self.samples.range(self.index(span.start)..self.index(span.end.max(span.start))).copied().collect()
+    pub fn samples(&self, span: Range<u64>) -> impl Iterator<Item = f32> {
+        self.samples.range(self.index(span.start)..self.index(span.end.max(span.start))).copied()
     }
 
     pub fn release(&mut self, before: u64) {

@@ -57,10 +57,6 @@ struct Fence {
 }
 
 impl Clauses {
-    pub fn new() -> Self {
-        Self::default()
-    }
-
     /// Takes more of the reply and returns the clauses it completes.
     pub fn push(&mut self, text: &str) -> Vec<Clause> {
         text.chars().for_each(|c| self.take(c));

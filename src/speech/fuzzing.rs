@@ -9,7 +9,7 @@ static ACCENTS: LazyLock<[Phonemizer; 2]> =
 
 pub fn speech(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
-    let mut cutter = Clauses::new();
+    let mut cutter = Clauses::default();
     let clauses: Vec<Clause> = [cutter.push(&text), cutter.finish()].concat();
     assert_eq!(clauses.iter().map(|clause| clause.text.as_str()).collect::<String>(), text);
     for Clause { text, .. } in clauses {

@@ -14,6 +14,7 @@ mod spoken;
 mod tests;
 
 pub use clauses::{Clause, Clauses};
+pub use english::english_words;
 pub use hidden::HiddenSpans;
 
 use english::{Accent, English};

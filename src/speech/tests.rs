@@ -1,7 +1,7 @@
 use super::*;
 
 fn clauses(text: &str, piece: usize) -> Vec<Clause> {
-    let (mut cutter, letters) = (Clauses::new(), text.chars().collect::<Vec<_>>());
+    let (mut cutter, letters) = (Clauses::default(), text.chars().collect::<Vec<_>>());
     let mut clauses: Vec<_> = letters.chunks(piece).flat_map(|piece| cutter.push(&String::from_iter(piece))).collect();
     clauses.extend(cutter.finish());
     clauses

@@ -15,7 +15,7 @@
 struct Dim {
     unsigned x, y, z;
 };
-extern Dim threadIdx, blockIdx, gridDim;
+extern Dim threadIdx, blockIdx, blockDim, gridDim;
 
 namespace standin {
 

@@ -14,7 +14,7 @@
 
 #include "standin.h"
 
-Dim threadIdx, blockIdx, gridDim;
+Dim threadIdx, blockIdx, blockDim, gridDim;
 
 // Saves this stack's place in `from`, and goes on from `to`. A jump is predicted far better here than a return.
 extern "C" void standin_switch(void** from, void* to);
@@ -137,7 +137,7 @@ void run_block(unsigned threads) {
 }  // namespace
 
 bool run(const Kernel& launched, const std::function<void()>& its_body, Dim grid, unsigned threads, unsigned bytes) {
-    kernel = &launched, body = &its_body, gridDim = grid, launch_shared = bytes, has_failed = false;
+    kernel = &launched, body = &its_body, blockDim = {threads, 1, 1}, gridDim = grid, launch_shared = bytes, has_failed = false;
     lanes = in_order(32);
     clock.launch = ++clock.now;
     for (unsigned block : in_order(static_cast<size_t>(grid.x) * grid.y * grid.z)) {

@@ -63,7 +63,7 @@ def with_history(caller):
 
 
 def test_every_stage_matches_transformers_on_the_cpu_and_on_a_gpu():
-    assert standin.unit_tests("qwen3_omni", standin.driver()) == 10
+    assert standin.unit_tests("qwen3_omni", standin.driver()) == 19
 
 
 def test_a_cache_works_past_32_bit_indices():
@@ -152,8 +152,8 @@ def test_the_full_size_model_is_refused_by_a_card_of_40_gb_before_any_download(t
 
     def last_line(gibibytes, voice="aiden"):
         profile = (ROOT / "configs/qwen3-omni.toml").read_text().replace("aiden", voice)
-        for name in ["Qwen/Qwen3-Omni-30B-A3B-Instruct", "openai/whisper-small"]:
-            profile = profile.replace(name, str(tmp_path))
+        profile = profile.replace("Qwen/Qwen3-Omni-30B-A3B-Instruct", str(tmp_path))
+        profile = profile.replace("openai/whisper-small", "openai/whisper-base")
         (tmp_path / "serve.toml").write_text(profile)
         command = [BINARY, "serve", "--port", "0", "--config", tmp_path / "serve.toml"]
         card = standin.environment(memory_mb=gibibytes << 10)

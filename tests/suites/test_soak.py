@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+import time
 
 import numpy as np
 import pytest
@@ -57,7 +58,9 @@ def test_ten_thousand_connections_dropped_at_random_points(start_server, call):
         reached = vanish(server, 1000, seed, at_once=16)
         assert len(reached) == 6 * 3, reached
         wait_until_idle(server)
+        # An idle server trims its heap within a second.
+        time.sleep(2)
         readings.append(resident_mb(server))
-    assert_level(readings, 20)
+    assert_level(readings, 8)
     assert not any(value for name, value in metrics(server).items() if name.startswith("worker_restarts"))
     assert "Paris" in text_of(call(server).ask("What is the capital of France?"))

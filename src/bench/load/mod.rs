@@ -63,6 +63,7 @@ pub struct Settings {
 }
 
 pub struct Plan {
+    pub has_random_weights: bool,
     pub server: Server,
     pub settings: Settings,
     pub questions: Vec<Vec<f32>>,

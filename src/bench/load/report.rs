@@ -40,6 +40,7 @@ pub struct Report {
     url: String,
     pub settings: Settings,
     has_video: bool,
+    random_weights: bool,
     /// The most callers with which a run met the goals.
     callers_held: u16,
     pub runs: Vec<Run>,
@@ -129,6 +130,7 @@ impl Report {
             url: plan.server.public_url(),
             settings: plan.settings.clone(),
             has_video: !plan.frames.is_empty(),
+            random_weights: plan.has_random_weights,
             callers_held: runs.iter().filter(|run| run.meets_goals).map(|run| run.callers).max().unwrap_or(0),
             runs,
         }
@@ -157,6 +159,9 @@ impl fmt::Display for Log {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Settings { listeners, goal_ms, stall_ms, search, .. } = self.settings;
+        if self.random_weights {
+            writeln!(f, "The server has random weights.")?;
+        }
         for run in &self.runs {
             writeln!(
                 f,

@@ -40,9 +40,9 @@ pub async fn run(Args { files, settings, video, output, server, mut clips }: Arg
     let questions = if settings.callers == 0 { Vec::new() } else { questions(&files, &load::OPEN_QUESTIONS)? };
     // A wrong address or folder should not take a whole run to show.
     let paths = report_paths(output)?;
-    server.connect(json!({}), settings.detection.wire()).await?;
+    let has_random_weights = server.connect(json!({}), settings.detection.wire()).await?.has_random_weights;
 
-    let report = load::run(&load::Plan { server, settings, questions, frames }).await;
+    let report = load::run(&load::Plan { server, settings, questions, frames, has_random_weights }).await;
     println!("{report}");
     for (path, text) in paths.iter().zip([serde_json::to_string_pretty(&report)?, load::render(&report)?]) {
         std::fs::write(path, text + "\n").with_context(|| format!("cannot write {}", path.display()))?;

@@ -1,7 +1,7 @@
-//! `antiphon bench thinker`, `hearing` and `speech`: one model's speed on this machine, with no server.
+//! `antiphon bench thinker`, `hearing`, `streams` and `speech`: one model's speed on this machine, with no server.
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -9,20 +9,20 @@ use serde_json::{Value, json};
 
 use crate::bench::Spread;
 use crate::config::Config;
-use crate::engine::{Delivery, Engine, Job, Stopwatch, Utterance, thinker_speed};
+use crate::engine::{Delivery, Engine, Job, ThinkerTrial, Utterance, time_job, time_streams};
 use crate::media::{MODEL_RATE, read_audio};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// How fast the thinker reads and writes on this machine
+    /// How fast the thinker prefills and decodes on this machine
     Thinker {
-        /// Tokens to read
+        /// Tokens to prefill
         #[arg(long, default_value = "128")]
         prompt: NonZeroUsize,
-        /// Tokens to write, for each sequence
+        /// Tokens to decode, for each sequence
         #[arg(long, default_value = "64")]
         reply: NonZeroUsize,
-        /// Sequences to write at once
+        /// Sequences to decode at once
         #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256))]
         batch: u16,
         #[command(flatten)]
@@ -31,6 +31,17 @@ pub enum Command {
     /// How long this machine takes to transcribe a recording
     Hearing {
         file: PathBuf,
+        #[command(flatten)]
+        trial: Trial,
+    },
+    /// Whether this machine keeps up with streams that each bring a recording to transcribe in every period
+    Streams {
+        file: PathBuf,
+        /// Streams at once
+        #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u32).range(1..=4096))]
+        streams: u32,
+        #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(10..=60_000))]
+        period_ms: u32,
         #[command(flatten)]
         trial: Trial,
     },
@@ -50,19 +61,27 @@ pub struct Trial {
     /// The figures are the medians of this many rounds
     #[arg(long, default_value = "5")]
     rounds: NonZeroUsize,
+    /// Make each model from its config.json alone, with no large download
+    #[arg(long)]
+    random_weights: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
 pub async fn run(command: Command) -> Result<()> {
-    let (Command::Thinker { trial, .. } | Command::Hearing { trial, .. } | Command::Speech { trial, .. }) = &command;
+    let (Command::Thinker { trial, .. }
+    | Command::Hearing { trial, .. }
+    | Command::Streams { trial, .. }
+    | Command::Speech { trial, .. }) = &command;
     let (mut config, rounds, as_json) = (Config::load(trial.config.as_deref())?, trial.rounds.get(), trial.json);
     config.sight.enabled = false;
+    config.compute.random_weights |= trial.random_weights;
+    let is_random = config.compute.random_weights;
     let ms = |duration: Duration| duration.as_secs_f64() * 1000.0;
-    let (figures, line): (Value, _) = match command {
+    let (mut figures, mut line): (Value, _) = match command {
         Command::Thinker { prompt, reply, batch, .. } => {
-            let speed = thinker_speed(&config, prompt.get(), reply.get(), batch.into(), rounds)?;
+            let speed = ThinkerTrial { prompt, reply, batch: batch.into(), rounds }.run(config)?;
             let (prefill, decode) = (median(speed.prefill), median(speed.decode));
             (
                 json!({"prefill_tokens_per_s": prefill, "decode_tokens_per_s": decode}),
@@ -70,18 +89,28 @@ pub async fn run(command: Command) -> Result<()> {
             )
         }
         Command::Hearing { file, .. } => {
-            let samples = read_audio(&file, MODEL_RATE)?.into();
             config.thinker.enabled = false;
-            let job = Job::Hear(Utterance { samples, language: None, prompt: None, is_glimpse: false });
-            let laps = Stopwatch::time(&Engine::start(&config)?, &job, rounds).await?;
+            let job = Job::Hear(utterance(&file)?);
+            let laps = time_job(&Engine::start(&config)?, &job, rounds).await?;
             let took = median(laps.iter().map(|lap| ms(lap.total)));
             (json!({"transcript_ms": took}), format!("transcribed in {took:.0} ms"))
+        }
+        Command::Streams { file, streams, period_ms, .. } => {
+            let (unit, period) = (utterance(&file)?, Duration::from_millis(period_ms.into()));
+            config.thinker.enabled = false;
+            (config.server.max_sessions, config.server.max_talking) = (streams as usize, streams as usize);
+            let took = time_streams(&Engine::start(&config)?, &unit, period, streams, rounds.try_into()?).await?;
+            let (late, usual) =
+                (took.iter().filter(|took| **took > period).count(), median(took.iter().copied().map(ms)));
+            (
+                json!({"unit_ms": usual, "units": took.len(), "late_units": late}),
+                format!("a unit is transcribed in {usual:.0} ms, and {late} of {} were late", took.len()),
+            )
         }
         Command::Speech { text, .. } => {
             let engine = Engine::start(&config)?;
             let rate = f64::from(engine.capabilities().voices.first().context("this config has no voice")?.sample_rate);
-            let laps =
-                Stopwatch::time(&engine, &Job::Say(text, Some(Delivery { voice: 0, speed: 1.0 })), rounds).await?;
+            let laps = time_job(&engine, &Job::Say(text, Some(Delivery { voice: 0, speed: 1.0 })), rounds).await?;
             let firsts: Option<Vec<_>> = laps.iter().map(|lap| lap.first_audio.map(ms)).collect();
             let first = median(firsts.context("the text has nothing that can be spoken")?);
             let pace = median(laps.iter().map(|lap| lap.samples as f64 / rate / lap.total.as_secs_f64()));
@@ -91,8 +120,16 @@ pub async fn run(command: Command) -> Result<()> {
             )
         }
     };
+    if is_random {
+        figures["random_weights"] = true.into();
+        line += ", with random weights";
+    }
     println!("{}", if as_json { figures.to_string() } else { line });
     Ok(())
+}
+
+fn utterance(file: &Path) -> Result<Utterance> {
+    Ok(Utterance { samples: read_audio(file, MODEL_RATE)?.into(), language: None, prompt: None, is_glimpse: false })
 }
 
 fn median(values: impl IntoIterator<Item = f64>) -> f64 {

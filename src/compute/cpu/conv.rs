@@ -7,14 +7,14 @@
 use std::ops::Range;
 
 use super::Scratch;
-use super::int8::{InputBlock, Int8Rows, WeightBlock};
 use super::math::{activate, load_or, store_into};
-use super::matrix::{Matrix, Panels};
+use super::matrix::Matrix;
 use super::pool::{Disjoint, Pool, share};
 use super::simd::{LANES, Simd, dispatch};
-use super::tile::{PANEL, Prefetch, TILE_ROWS, Tile, float_tile, with_rows};
+use super::staged::{Staged, TilePlace};
+use super::tile::{PANEL, TILE_ROWS, Tile, prefetch};
 use crate::compute::host::HostTensor;
-use crate::compute::{Conv, Merge, QUANT_BLOCK, Shape};
+use crate::compute::{Activation, Conv, ConvSpan, Merge, Shape};
 
 /// Below this many multiplications, waking another core costs more than it saves.
 const PARALLEL_FROM: usize = 64 << 10;
@@ -22,9 +22,26 @@ const PARALLEL_FROM: usize = 64 << 10;
 struct Product<'a> {
     x: &'a HostTensor,
     matrix: &'a Matrix,
-    conv: &'a Conv,
+    conv: &'a Conv<'a>,
     merge: Merge<'a, HostTensor>,
     out: Disjoint<'a, f32>,
+}
+
+/// The part of one span that falls in a task's rows.
+struct Piece<'a> {
+    span: &'a ConvSpan,
+    /// Counted from the span's first.
+    rows: Range<usize>,
+    first_out: usize,
+    /// Its rows in the scratch memory.
+    staged: Range<usize>,
+}
+
+/// Where a tile's first row goes in the output, and where it finds its row of the skip.
+#[derive(Clone, Copy)]
+struct Offsets {
+    out: usize,
+    skip: usize,
 }
 
 pub fn conv(
@@ -36,126 +53,129 @@ pub fn conv(
     merge: Merge<HostTensor>,
 ) {
     assert_eq!(x.cols(), matrix.inputs);
-    assert!(merge.skip.is_none_or(|(skip, _)| skip.cols() == matrix.cols));
-    out.prepare(conv.rows, matrix.cols, merge.accumulate);
-    if conv.rows == 0 {
+    assert!(merge.skip.is_none_or(|skip| skip.cols() == matrix.cols));
+    let total = conv.rows();
+    out.prepare(total, matrix.cols, merge.accumulate);
+    if total == 0 {
         return;
     }
-    let (tiles, panels) = (conv.rows.div_ceil(TILE_ROWS), matrix.bias.len());
-    let work = conv.rows * matrix.inputs * matrix.taps * panels * PANEL;
+    let (tiles, panels) = (total.div_ceil(TILE_ROWS), matrix.bias.len());
+    let work = total * matrix.inputs * matrix.taps * panels * PANEL;
     let threads = if work < PARALLEL_FROM { 1 } else { pool.threads() };
     // A band of rows stays in the second-level cache while the weights stream past it. With few rows the threads
     // divide the weights instead, so that each is read from memory once.
     let band_rows = (16_384 / matrix.inputs).clamp(128, 512);
-    let bands = conv.rows.div_ceil(band_rows);
+    let bands = total.div_ceil(band_rows);
     let bands = if bands >= threads { bands.next_multiple_of(threads).min(tiles) } else { bands };
     let strips = threads.div_ceil(bands).min(panels);
 
     let product = Product { x, matrix, conv, merge, out: Disjoint::new(out) };
     pool.run(bands * strips, &|task, scratch| {
         let tiles = share(tiles, bands, task / strips);
-        let rows = tiles.start * TILE_ROWS..(tiles.end * TILE_ROWS).min(conv.rows);
+        let rows = tiles.start * TILE_ROWS..(tiles.end * TILE_ROWS).min(total);
         let panels = share(panels, strips, task % strips);
-        dispatch!(matrix.isa, s => product.run(s, rows, panels, scratch));
+        dispatch!(matrix.isa, s => product.run(s, rows, panels, &mut scratch.staged));
     });
 }
 
 impl Product<'_> {
     #[inline(always)]
-    fn run<S: Simd>(&self, s: S, rows: Range<usize>, panels: Range<usize>, scratch: &mut Scratch) {
+    fn pieces(&self, rows: &Range<usize>) -> impl Iterator<Item = Piece<'_>> {
+        let mut staged = 0..0;
+        self.conv.placed().filter_map(move |(span, first)| {
+            let own = rows.start.max(first)..rows.end.min(first + span.rows);
+            (!own.is_empty()).then(|| {
+                staged = staged.end..staged.end + self.conv.extent(own.len(), self.matrix.taps);
+                Piece { span, rows: own.start - first..own.end - first, first_out: own.start, staged: staged.clone() }
+            })
+        })
+    }
+
+    #[inline(always)]
+    fn run<S: Simd>(&self, s: S, rows: Range<usize>, panels: Range<usize>, staged: &mut Staged) {
         let Self { matrix, conv, .. } = *self;
-        self.stage(s, &rows, scratch);
-        let tiles = rows.len().div_ceil(TILE_ROWS);
+        s.vectorize(
+            #[inline(always)]
+            || self.stage(s, &rows, staged),
+        );
+        let tiles: usize = self.pieces(&rows).map(|piece| piece.rows.len().div_ceil(TILE_ROWS)).sum();
+        let width = if matrix.activation.is_gated() { LANES } else { PANEL };
         let mut tile = Tile::ZERO;
         for panel in panels.clone() {
             // The last panel has no next, and fetches itself again, which costs nothing.
-            let next = (panel + 1).min(panels.end - 1);
-            let blocks = matrix.inputs.div_ceil(QUANT_BLOCK);
-            let mut ahead = match &matrix.panels {
-                Panels::Int8(all) => {
-                    let len = matrix.taps * blocks;
-                    Prefetch::new(&all[next * len..][..len], tiles * len * QUANT_BLOCK / 4)
-                }
-                Panels::F32(all) => {
-                    let len = matrix.taps * matrix.inputs;
-                    Prefetch::new(&all[next * len * PANEL..][..len * PANEL], tiles * len)
-                }
-            };
-            for first in (0..rows.len()).step_by(TILE_ROWS) {
-                let height = (rows.len() - first).min(TILE_ROWS);
-                tile.0 = [matrix.bias[panel]; TILE_ROWS];
-                for tap in 0..matrix.taps {
-                    let (staged, filter) = (first * conv.stride + tap * conv.dilation, panel * matrix.taps + tap);
-                    match &matrix.panels {
-                        Panels::Int8(all) => {
-                            let left =
-                                Int8Rows { blocks: &scratch.blocks[staged * blocks..], stride: conv.stride * blocks };
-                            let right = &all[filter * blocks..][..blocks];
-                            with_rows!(height, R => int8_tile::<S, R>(s, left, right, &mut ahead, &mut tile));
-                        }
-                        Panels::F32(all) => {
-                            let width = scratch.floats.cols();
-                            let left = (&scratch.floats[staged * width..], conv.stride * width);
-                            let right = &all[filter * matrix.inputs * PANEL..][..matrix.inputs * PANEL];
-                            float_tile(s, height, left, right, &mut ahead, &mut tile);
-                        }
+            let mut ahead = matrix.prefetch((panel + 1).min(panels.end - 1), tiles);
+            let cols = panel * width..matrix.cols.min((panel + 1) * width);
+            for piece in self.pieces(&rows) {
+                for first in (0..piece.rows.len()).step_by(TILE_ROWS) {
+                    let height = (piece.rows.len() - first).min(TILE_ROWS);
+                    let offsets = Offsets {
+                        out: (piece.first_out + first) * matrix.cols + cols.start,
+                        skip: (piece.span.skip + piece.rows.start + first) * matrix.cols + cols.start,
+                    };
+                    self.prefetch_merge(offsets, height);
+                    let place = TilePlace { first: piece.staged.start + first * conv.stride, height, panel };
+                    staged.multiply(s, matrix, conv, place, &mut ahead, &mut tile);
+                    let sums = &mut tile.0[..height];
+                    activate_tile(s, matrix.activation, sums);
+                    // A constant width takes the checks out of the usual cases.
+                    match cols.len() {
+                        PANEL => self.merge_tile(s, sums, offsets, PANEL),
+                        LANES => self.merge_tile(s, sums, offsets, LANES),
+                        1 => self.merge_tile(s, sums, offsets, 1),
+                        width => self.merge_tile(s, sums, offsets, width),
                     }
                 }
-                self.finish(s, &tile.0[..height], rows.start + first, panel);
             }
         }
     }
 
-    /// Copies what the output `rows` read into `scratch`.
+    /// Copies what the output `rows` read into `staged`.
     #[inline(always)]
-    fn stage<S: Simd>(&self, s: S, rows: &Range<usize>, scratch: &mut Scratch) {
+    fn stage<S: Simd>(&self, s: S, rows: &Range<usize>, staged: &mut Staged) {
         let Self { x, matrix, conv, .. } = *self;
-        let count = (rows.len() - 1) * conv.stride + (matrix.taps - 1) * conv.dilation + 1;
-        let sources = (0..count).map(|offset| conv.source(rows.start * conv.stride + offset));
-        match matrix.panels {
-            Panels::Int8(_) => {
-                scratch.blocks.clear();
-                for source in sources {
-                    let Some(source) = source else {
-                        scratch.blocks.extend(std::iter::repeat_n(InputBlock::ZERO, x.cols().div_ceil(QUANT_BLOCK)));
-                        continue;
-                    };
-                    for run in x.row(source).chunks(QUANT_BLOCK) {
-                        scratch.blocks.push(InputBlock::quantise(s, run, conv.leak));
-                    }
+        staged.reserve(matrix, self.pieces(rows).last().map_or(0, |piece| piece.staged.end));
+        for piece in self.pieces(rows) {
+            for first in (0..piece.staged.len()).step_by(LANES) {
+                let mut inputs = [&[][..]; LANES];
+                let inputs = &mut inputs[..LANES.min(piece.staged.len() - first)];
+                for (offset, input) in (piece.rows.start * conv.stride + first..).zip(&mut *inputs) {
+                    *input = piece.span.source(offset).map_or(&[], |row| x.row(row));
                 }
-            }
-            Panels::F32(_) => {
-                scratch.floats.resize(count, x.cols().next_multiple_of(LANES));
-                for (row, source) in sources.enumerate() {
-                    let staged = scratch.floats.row_mut(row);
-                    let Some(source) = source else {
-                        staged.fill(0.0);
-                        continue;
-                    };
-                    for (out, run) in staged.as_chunks_mut().0.iter_mut().zip(x.row(source).chunks(LANES)) {
-                        let values = load_or(s, run, 0.0);
-                        *out = s.store(s.max(values, s.mul(values, s.splat(conv.leak))));
-                    }
-                }
+                staged.set_rows(s, matrix, piece.staged.start + first, inputs, conv.leak);
             }
         }
     }
 
+    /// Asks for what [`Self::merge_tile`] will touch, so that it arrives while the tile is multiplied.
     #[inline(always)]
-    fn finish<S: Simd>(&self, s: S, sums: &[[[f32; LANES]; 2]], first_row: usize, panel: usize) {
-        let Matrix { cols, activation, .. } = *self.matrix;
-        let width = if activation.is_gated() { LANES } else { PANEL };
-        let first_col = panel * width;
-        for (row, sums) in (first_row..).zip(sums) {
+    fn prefetch_merge(&self, offsets: Offsets, height: usize) {
+        let fetch = |first: *const f32| {
+            for row in 0..height {
+                let values = first.wrapping_add(row * self.matrix.cols);
+                prefetch(values.addr(), true);
+                prefetch(values.wrapping_add(LANES).addr(), true);
+            }
+        };
+        fetch(self.out.as_ptr().wrapping_add(offsets.out));
+        if let Some(skip) = self.merge.skip {
+            fetch(skip.as_ptr().wrapping_add(offsets.skip));
+        }
+    }
+
+    #[inline(always)]
+    fn merge_tile<S: Simd>(&self, s: S, values: &[[[f32; LANES]; 2]], offsets: Offsets, width: usize) {
+        let (cols, accumulate) = (self.matrix.cols, self.merge.accumulate);
+        let skip = self.merge.skip.map(|skip| &skip[offsets.skip..]);
+        for (row, values) in values.iter().enumerate() {
             // SAFETY: no other task has both this row and this panel.
-            let out = unsafe { self.out.part(row * cols + first_col, width.min(cols - first_col)) };
-            for (half, out) in out.chunks_mut(LANES).enumerate() {
-                let mut value = activate(s, activation, s.load(&sums[half]), s.load(&sums[1]));
-                if let Some((skip, first)) = self.merge.skip {
-                    value = s.add(value, load_or(s, &skip.row(first + row)[first_col + half * LANES..], 0.0));
+            let out = unsafe { self.out.part(offsets.out + row * cols, width) };
+            let skip = skip.map(|skip| &skip[row * cols..][..width]);
+            for half in 0..width.div_ceil(LANES) {
+                let (mut value, out) = (s.load(&values[half]), &mut out[half * LANES..]);
+                if let Some(skip) = skip {
+                    value = s.add(value, load_or(s, &skip[half * LANES..], 0.0));
                 }
-                if self.merge.accumulate {
+                if accumulate {
                     value = s.add(value, load_or(s, out, 0.0));
                 }
                 store_into(s, value, out);
@@ -164,21 +184,16 @@ impl Product<'_> {
     }
 }
 
-/// Its own function, with its own copy of `ahead`, so that the loop's variables all stay in registers.
+/// A gated result takes the place of its first operand.
 #[inline(always)]
-fn int8_tile<S: Simd, const R: usize>(
-    s: S,
-    left: Int8Rows,
-    right: &[WeightBlock],
-    ahead: &mut Prefetch,
-    tile: &mut Tile,
-) {
-    let mut fetch = *ahead;
-    *ahead = s.vectorize(
-        #[inline(always)]
-        move || {
-            s.int8_tile::<R>(left, right, &mut fetch, tile);
-            fetch
-        },
-    );
+fn activate_tile<S: Simd>(s: S, activation: Activation, sums: &mut [[[f32; LANES]; 2]]) {
+    if activation.is_gated() {
+        for [a, b] in sums {
+            *a = s.store(activate(s, activation, s.load(a), s.load(b)));
+        }
+    } else if activation != Activation::None {
+        for sum in sums.as_flattened_mut() {
+            *sum = s.store(activate(s, activation, s.load(sum), s.load(sum)));
+        }
+    }
 }

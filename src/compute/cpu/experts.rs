@@ -4,7 +4,7 @@ use super::conv::conv;
 use super::matrix::Matrix;
 use super::pool::Pool;
 use crate::compute::host::HostTensor;
-use crate::compute::{Conv, Merge, Mixture, Shape};
+use crate::compute::{Conv, ConvSpan, Merge, Mixture, Shape};
 
 #[derive(Default)]
 pub struct Mixer {
@@ -43,7 +43,8 @@ impl Mixer {
         // A row then adds its experts in their own order, whatever rows are beside it.
         choices.sort_unstable_by_key(|&(expert, row, _)| (expert, row));
         for group in choices.chunk_by(|a, b| a.0 == b.0) {
-            let (expert, plain) = (group[0].0, Conv::same(group.len(), 1, 1));
+            let span = [ConvSpan::same(0..group.len(), 1, 1)];
+            let (expert, plain) = (group[0].0, Conv::over(&span));
             inputs.resize(group.len(), x.cols());
             for (at, &(_, row, _)) in group.iter().enumerate() {
                 inputs.row_mut(at).copy_from_slice(x.row(row));

@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use super::math::{ROUNDER, abs, load_or};
+use super::math::{ROUNDER, abs, load_leaky};
 use super::memory::Plain;
 use super::simd::{LANES, Simd};
 use super::tile::PANEL;
@@ -24,9 +24,8 @@ unsafe impl Plain for WeightBlock {}
 impl WeightBlock {
     #[inline(always)]
     pub fn set_column<S: Simd>(&mut self, s: S, col: usize, weights: &[f32]) {
-        let (vectors, step) = load_block(s, weights, 1.0);
-        let step = f16::from_f32(step);
-        let block = round_block(s, vectors, step.to_f32());
+        let step = f16::from_f32(largest_size(s, weights, 1.0) / 127.0);
+        let block = round_block(s, weights, 1.0, step.to_f32(), inverse(step.to_f32()));
         self.steps[col / LANES][col % LANES] = step.to_bits();
         for (quad, values) in self.quads.iter_mut().zip(block.values.as_chunks::<4>().0) {
             quad[col] = values.map(|value| (value as u8).wrapping_add(S::WEIGHT_BIAS));
@@ -54,12 +53,6 @@ pub struct InputBlock {
 impl InputBlock {
     pub const ZERO: Self = Self { values: [0; QUANT_BLOCK], step: 0.0, correction: 0 };
 
-    #[inline(always)]
-    pub fn quantise<S: Simd>(s: S, inputs: &[f32], leak: f32) -> Self {
-        let (vectors, step) = load_block(s, inputs, leak);
-        round_block(s, vectors, step)
-    }
-
     /// Four values as one word, to be broadcast.
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
@@ -68,27 +61,53 @@ impl InputBlock {
     }
 }
 
-/// Up to a block of values after a leaky ReLU, and the step that spans them.
+/// Rounds a row after a leaky ReLU. In three passes, so that no block waits for its reduction and quotients in turn.
 #[inline(always)]
-fn load_block<S: Simd>(s: S, values: &[f32], leak: f32) -> ([S::V; QUANT_BLOCK / LANES], f32) {
-    let mut vectors = [s.splat(0.0); QUANT_BLOCK / LANES];
-    let mut top = s.splat(0.0);
-    for (index, vector) in vectors.iter_mut().enumerate() {
-        let loaded = load_or(s, values.get(index * LANES..).unwrap_or_default(), 0.0);
-        *vector = s.max(loaded, s.mul(loaded, s.splat(leak)));
-        top = s.max(top, abs(s, *vector));
+pub fn quantise_row<S: Simd>(s: S, row: &[f32], leak: f32, out: &mut [InputBlock]) {
+    for (run, out) in row.chunks(LANES * QUANT_BLOCK).zip(out.chunks_mut(LANES)) {
+        let (mut steps, mut inverses) = ([0.0; LANES], [0.0; LANES]);
+        for (size, values) in steps.iter_mut().zip(run.chunks(QUANT_BLOCK)) {
+            *size = match values.first_chunk::<QUANT_BLOCK>() {
+                Some(whole) => largest_size(s, whole, leak),
+                None => largest_size(s, values, leak),
+            };
+        }
+        for (step, out) in steps.iter_mut().zip(&mut inverses) {
+            *step /= 127.0;
+            *out = inverse(*step);
+        }
+        for (at, (values, out)) in (0..LANES).zip(run.chunks(QUANT_BLOCK).zip(out)) {
+            *out = match values.first_chunk::<QUANT_BLOCK>() {
+                Some(whole) => round_block(s, whole, leak, steps[at], inverses[at]),
+                None => round_block(s, values, leak, steps[at], inverses[at]),
+            };
+        }
     }
-    (vectors, s.max_lane(top) / 127.0)
 }
 
 #[inline(always)]
-fn round_block<S: Simd>(s: S, vectors: [S::V; QUANT_BLOCK / LANES], step: f32) -> InputBlock {
-    let inverse = s.splat(if step > f32::MIN_POSITIVE { 1.0 / step } else { 0.0 });
+fn inverse(step: f32) -> f32 {
+    if step > f32::MIN_POSITIVE { 1.0 / step } else { 0.0 }
+}
+
+/// Of up to a block of values, after a leaky ReLU.
+#[inline(always)]
+fn largest_size<S: Simd>(s: S, values: &[f32], leak: f32) -> f32 {
+    let mut top = s.splat(0.0);
+    for run in values.chunks(LANES) {
+        top = s.max(top, abs(s, load_leaky(s, run, leak)));
+    }
+    s.max_lane(top)
+}
+
+#[inline(always)]
+fn round_block<S: Simd>(s: S, inputs: &[f32], leak: f32, step: f32, inverse: f32) -> InputBlock {
     let mut values = [0; QUANT_BLOCK];
     let mut sum = s.splat(0.0);
-    for (vector, out) in vectors.into_iter().zip(values.as_chunks_mut().0) {
-        let scaled = s.min(s.max(s.mul(vector, inverse), s.splat(-127.0)), s.splat(127.0));
-        let rounded = s.sub(s.add(scaled, s.splat(ROUNDER)), s.splat(ROUNDER));
+    for (run, out) in inputs.chunks(LANES).zip(values.as_chunks_mut().0) {
+        let scaled = s.mul(load_leaky(s, run, leak), s.splat(inverse));
+        let clamped = s.min(s.max(scaled, s.splat(-127.0)), s.splat(127.0));
+        let rounded = s.sub(s.add(clamped, s.splat(ROUNDER)), s.splat(ROUNDER));
         sum = s.add(sum, rounded);
         *out = s.store_i8(rounded);
     }

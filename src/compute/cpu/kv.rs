@@ -1,10 +1,11 @@
-//! The paged cache of keys and values, in f16.
+//! The paged cache of keys and values, as 16-bit integers with a step for each head of each token.
 //!
 //! A page holds a panel's worth of tokens, laid out so that both of attention's products run on the ordinary
-//! tile: keys by dimension and then token, values by panel of dimensions, token and dimension.
+//! tile: keys by pair of dimensions and then token, values by panel of dimensions, pair of tokens and dimension.
 
+use super::int16::{PanelPairs, step_of};
 use super::math::load_or;
-use super::memory::{Arena, Block};
+use super::memory::{Arena, Block, cast, cast_mut};
 use super::pool::{Disjoint, Pool};
 use super::simd::{Isa, LANES, Simd, dispatch};
 use super::tile::PANEL;
@@ -15,22 +16,43 @@ const _: () = assert!(PAGE_TOKENS == PANEL);
 
 pub struct Kv {
     pub(super) shape: KvShape,
-    /// By page first, so that pages never used are never touched; then by layer and head.
-    values: Block<u16>,
+    /// By page first, so that pages never used are never touched; then by layer and head. Each head has the steps
+    /// of its keys, those of its values, its keys, and its values.
+    values: Block<PanelPairs>,
+}
+
+/// One head's part of a page. A slot past the end of the sequence holds finite numbers of no meaning.
+#[derive(Clone, Copy)]
+pub struct HeadPage<'a> {
+    pub key_steps: &'a [[f32; LANES]; 2],
+    pub value_steps: &'a [[f32; LANES]; 2],
+    pub keys: &'a [PanelPairs],
+    pub values: &'a [PanelPairs],
 }
 
 /// The length of one head's keys in a page, and of its values.
 fn half_len(shape: KvShape) -> usize {
-    shape.head_dim.next_multiple_of(PANEL) * PAGE_TOKENS
+    shape.head_dim.next_multiple_of(PANEL) / 2
+}
+
+fn head_len(shape: KvShape) -> usize {
+    2 + 2 * half_len(shape)
 }
 
 fn head_start(shape: KvShape, page: u32, layer: usize, head: usize) -> usize {
-    ((page as usize * shape.layers + layer) * shape.heads + head) * 2 * half_len(shape)
+    ((page as usize * shape.layers + layer) * shape.heads + head) * head_len(shape)
 }
 
 impl Kv {
     pub(super) fn new(shape: KvShape, pages: usize) -> Self {
         Self { shape, values: Arena::default().allocate(head_start(shape, pages as u32, 0, 0)) }
+    }
+
+    pub(super) fn grow(&mut self, pages: usize) {
+        if head_start(self.shape, pages as u32, 0, 0) > self.values.len() {
+            let old = std::mem::replace(self, Self::new(self.shape, pages));
+            self.values[..old.values.len()].copy_from_slice(&old.values);
+        }
     }
 
     pub(super) fn copy_page(&mut self, from: u32, to: u32) {
@@ -39,15 +61,15 @@ impl Kv {
     }
 
     #[inline(always)]
-    pub(super) fn keys(&self, page: u32, layer: usize, head: usize) -> &[u16] {
-        &self.values[head_start(self.shape, page, layer, head)..][..self.shape.head_dim * PAGE_TOKENS]
-    }
-
-    /// Each token's values for one panel of dimensions.
-    #[inline(always)]
-    pub(super) fn values(&self, page: u32, layer: usize, head: usize, panel: usize) -> &[u16] {
-        let start = head_start(self.shape, page, layer, head) + half_len(self.shape);
-        &self.values[start + panel * PAGE_TOKENS * PANEL..][..PAGE_TOKENS * PANEL]
+    pub(super) fn page(&self, page: u32, layer: usize, head: usize) -> HeadPage<'_> {
+        let stored = &self.values[head_start(self.shape, page, layer, head)..][..head_len(self.shape)];
+        let (steps, (keys, values)) = (cast(&stored[..2]), stored[2..].split_at(half_len(self.shape)));
+        HeadPage {
+            key_steps: &steps[0],
+            value_steps: &steps[1],
+            keys: &keys[..self.shape.head_dim.div_ceil(2)],
+            values,
+        }
     }
 
     pub(super) fn store<T: Default>(
@@ -75,7 +97,7 @@ impl Kv {
                         let position = span.position(row);
                         let start = head_start(shape, batch.pages(span)[position / PAGE_TOKENS], layer, head);
                         // SAFETY: each task has its own heads.
-                        let stored = unsafe { cache.part(start, 2 * half_len(shape)) };
+                        let stored = unsafe { cache.part(start, head_len(shape)) };
                         let key = &x.row(row)[cols - 2 * width + head * dim..][..dim];
                         let value = &x.row(row)[cols - width + head * dim..][..dim];
                         dispatch!(isa, s => store_token(s, key, value, position % PAGE_TOKENS, stored));
@@ -98,15 +120,21 @@ fn rotate(heads: &mut [f32], angles: &[f32]) {
 }
 
 #[inline(always)]
-fn store_token<S: Simd>(s: S, key: &[f32], value: &[f32], slot: usize, stored: &mut [u16]) {
-    let (keys, values) = stored.split_at_mut(stored.len() / 2);
-    for (dims, run) in keys.as_chunks_mut::<PAGE_TOKENS>().0.chunks_mut(LANES).zip(key.chunks(LANES)) {
-        for (tokens, bits) in dims.iter_mut().zip(s.store_f16(load_or(s, run, 0.0))) {
-            tokens[slot] = bits;
+fn store_token<S: Simd>(s: S, key: &[f32], value: &[f32], slot: usize, stored: &mut [PanelPairs]) {
+    let (steps, stored) = stored.split_at_mut(2);
+    let (steps, (keys, values)) = (cast_mut::<_, f32>(steps), stored.split_at_mut(stored.len() / 2));
+    let (key_step, value_step) = (step_of(s, key), step_of(s, value));
+    (steps[slot], steps[PAGE_TOKENS + slot]) = (key_step, value_step);
+    for (pairs, run) in keys.as_chunks_mut::<{ LANES / 2 }>().0.iter_mut().zip(key.chunks(LANES)) {
+        let rounded = s.store_i16(s.mul(load_or(s, run, 0.0), s.splat(1.0 / key_step)));
+        for (tokens, pair) in pairs.iter_mut().zip(rounded.as_chunks().0) {
+            tokens.as_flattened_mut()[slot] = *pair;
         }
     }
-    let vectors = values.as_chunks_mut::<LANES>().0;
     for (index, run) in value.chunks(LANES).enumerate() {
-        vectors[(index / 2 * PAGE_TOKENS + slot) * 2 + index % 2] = s.store_f16(load_or(s, run, 0.0));
+        let rounded = s.store_i16(s.mul(load_or(s, run, 0.0), s.splat(1.0 / value_step)));
+        for (pair, value) in values[(index / 2 * PAGE_TOKENS + slot) / 2][index % 2].iter_mut().zip(rounded) {
+            pair[slot % 2] = value;
+        }
     }
 }

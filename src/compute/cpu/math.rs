@@ -2,6 +2,7 @@
 
 use super::simd::{LANES, Simd};
 use crate::compute::Activation;
+use crate::compute::rounding::{EXP2_FLOOR, EXP2_SERIES};
 
 /// Adding this leaves a float no bits for a fraction, which rounds it to the nearest whole number.
 pub const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
@@ -13,6 +14,13 @@ pub fn load_or<S: Simd>(s: S, values: &[f32], fill: f32) -> S::V {
         Some(whole) => s.load(whole),
         None => s.load(&padded(values, fill)),
     }
+}
+
+/// After a leaky ReLU, and with zeros for any that are missing.
+#[inline(always)]
+pub fn load_leaky<S: Simd>(s: S, values: &[f32], leak: f32) -> S::V {
+    let loaded = load_or(s, values, 0.0);
+    s.max(loaded, s.mul(loaded, s.splat(leak)))
 }
 
 #[cold]
@@ -54,6 +62,30 @@ pub fn exp<S: Simd>(s: S, x: S::V) -> S::V {
     let r = s.fma(s.sub(biased, exponent_bias), s.splat(-std::f32::consts::LN_2), x);
     let series = polynomial(s, r, [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0]);
     s.mul(series, s.shift_to_exponent(biased))
+}
+
+/// `2^x` for attention's weights, where `x` is at most zero. Every instruction set gives the same bits. The vectors
+/// go through each stage together, because one alone would wait on its own results.
+#[inline(always)]
+pub fn exp2<S: Simd, const N: usize>(s: S, mut x: [S::V; N]) -> [S::V; N] {
+    let exponent_bias = s.splat(ROUNDER + 127.0);
+    let (mut biased, mut series) = (x, [s.splat(EXP2_SERIES[0]); N]);
+    for n in 0..N {
+        x[n] = s.max(x[n], s.splat(EXP2_FLOOR));
+        biased[n] = s.add(x[n], exponent_bias);
+    }
+    for n in 0..N {
+        x[n] = s.sub(x[n], s.sub(biased[n], exponent_bias));
+    }
+    for &coefficient in &EXP2_SERIES[1..] {
+        for n in 0..N {
+            series[n] = s.exact_fma(series[n], x[n], s.splat(coefficient));
+        }
+    }
+    for n in 0..N {
+        series[n] = s.fma(series[n], s.shift_to_exponent(biased[n]), s.splat(-EXP2_FLOOR.exp2()));
+    }
+    series
 }
 
 /// `numerator * sigmoid(x)`

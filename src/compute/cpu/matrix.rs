@@ -1,10 +1,11 @@
 //! Weights, packed into panels of [`PANEL`] outputs.
 
 use super::int8::WeightBlock;
+use super::int16::{PanelPairs, round_scaled, step_of};
 use super::memory::{Arena, Block};
 use super::pool::{Disjoint, Pool};
-use super::simd::{Isa, LANES, dispatch};
-use super::tile::PANEL;
+use super::simd::{Isa, LANES, Simd, dispatch};
+use super::tile::{PANEL, Prefetch};
 use crate::compute::host::HostTensor;
 use crate::compute::{Activation, Precision, QUANT_BLOCK, Weights};
 
@@ -24,8 +25,12 @@ pub struct Matrix {
 pub(super) enum Panels {
     /// By panel, tap and block of inputs.
     Int8(Block<WeightBlock>),
+    /// By panel, tap and pair of inputs, with a step for each column.
+    Int16(Block<PanelPairs>, Vec<[[f32; LANES]; 2]>),
     /// By panel, tap, input and column.
     F32(Block<f32>),
+    /// A lone output in f32, which would leave a panel all but empty. By tap and vector of inputs.
+    Column(Block<[f32; LANES]>),
 }
 
 impl Matrix {
@@ -73,6 +78,28 @@ impl Matrix {
                 });
                 Panels::Int8(blocks)
             }
+            Precision::Int16 | Precision::F32 if weights.outputs() == 1 => {
+                let mut vectors = arena.allocate::<[f32; LANES]>(taps * inputs.div_ceil(LANES));
+                for (padded, tap) in vectors.chunks_mut(inputs.div_ceil(LANES)).zip(weights.values.chunks(inputs)) {
+                    padded.as_flattened_mut()[..inputs].copy_from_slice(tap);
+                }
+                Panels::Column(vectors)
+            }
+            Precision::Int16 => {
+                let (pairs_in_tap, mut steps) = (inputs.div_ceil(2), vec![[[0.0; LANES]; 2]; count]);
+                let len = taps * pairs_in_tap;
+                let mut pairs = arena.allocate::<PanelPairs>(count * len);
+                let parts = (Disjoint::new(&mut pairs), Disjoint::new(&mut steps));
+                pool.run(count, &|panel, _| {
+                    // SAFETY: each task packs its own panel.
+                    let (pairs, steps) = unsafe { (parts.0.part(panel * len, len), &mut parts.1.part(panel, 1)[0]) };
+                    for (col, output) in columns(panel) {
+                        steps.as_flattened_mut()[col] =
+                            dispatch!(isa, s => set_int16_column(s, filter(output), inputs, col, pairs));
+                    }
+                });
+                Panels::Int16(pairs, steps)
+            }
             Precision::F32 => {
                 let len = taps * inputs * PANEL;
                 let mut values = arena.allocate::<f32>(count * len);
@@ -90,6 +117,26 @@ impl Matrix {
         Self { panels, bias, inputs, taps, cols, activation, isa }
     }
 
+    /// Fetches a panel while `tiles` tiles are multiplied by another.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, panel: usize, tiles: usize) -> Prefetch {
+        match &self.panels {
+            Panels::Int8(all) => {
+                let len = self.taps * self.inputs.div_ceil(QUANT_BLOCK);
+                Prefetch::new(&all[panel * len..][..len], tiles * len * QUANT_BLOCK / 4)
+            }
+            Panels::Int16(all, _) => {
+                let len = self.taps * self.inputs.div_ceil(2);
+                Prefetch::new(&all[panel * len..][..len], tiles * len)
+            }
+            Panels::F32(all) => {
+                let len = self.taps * self.inputs;
+                Prefetch::new(&all[panel * len * PANEL..][..len * PANEL], tiles * len)
+            }
+            Panels::Column(all) => Prefetch::new(all, tiles),
+        }
+    }
+
     pub(super) fn embed(&self, rows: &[u32], out: &mut HostTensor) {
         assert!(self.taps == 1 && !self.activation.is_gated());
         out.resize(rows.len(), self.inputs);
@@ -103,6 +150,12 @@ impl Matrix {
                         dispatch!(self.isa, s => block.get_column(s, col, out));
                     }
                 }
+                Panels::Int16(pairs, steps) => {
+                    let (pairs, step) = (&pairs[panel * self.inputs.div_ceil(2)..], steps[panel].as_flattened()[col]);
+                    let column = pairs.iter().flat_map(|pairs| pairs.as_flattened()[col]);
+                    out.iter_mut().zip(column).for_each(|(out, weight)| *out = f32::from(weight) * step);
+                }
+                Panels::Column(vectors) => out.copy_from_slice(&vectors.as_flattened()[..self.inputs]),
                 Panels::F32(values) => {
                     let column = values[panel * self.inputs * PANEL + col..].iter().step_by(PANEL);
                     out.iter_mut().zip(column).for_each(|(out, &weight)| *out = weight);
@@ -110,4 +163,23 @@ impl Matrix {
             }
         }
     }
+}
+
+/// Rounds one output's taps into a column of its panel, and gives their step.
+#[inline(always)]
+fn set_int16_column<S: Simd>(s: S, filter: &[f32], inputs: usize, col: usize, panel: &mut [PanelPairs]) -> f32 {
+    let mut step = 0.0;
+    for tap in filter.chunks(inputs) {
+        step = step_of(s, tap).max(step);
+    }
+    for (tap, pairs) in filter.chunks(inputs).zip(panel.chunks_mut(inputs.div_ceil(2))) {
+        for (run, pairs) in tap.chunks(LANES).zip(pairs.chunks_mut(LANES / 2)) {
+            let mut rounded = [[0; LANES]];
+            round_scaled(s, run, 1.0, 1.0 / step, &mut rounded);
+            for (columns, pair) in pairs.iter_mut().zip(rounded[0].as_chunks().0) {
+                columns.as_flattened_mut()[col] = *pair;
+            }
+        }
+    }
+    step
 }

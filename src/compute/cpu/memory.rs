@@ -13,20 +13,31 @@ const CHUNK: usize = 64 << 20;
 /// Every bit pattern must be a value, there must be no padding, and the alignment must be at most 64.
 pub unsafe trait Plain: Copy + Send + Sync {}
 // SAFETY: true of every integer and float.
-unsafe impl Plain for u16 {}
+unsafe impl Plain for u8 {}
+// SAFETY: as above.
+unsafe impl Plain for i16 {}
 // SAFETY: as above.
 unsafe impl Plain for u32 {}
 // SAFETY: as above.
 unsafe impl Plain for f32 {}
+// SAFETY: an array adds no padding and no alignment.
+unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
 
-pub fn as_bytes<T: Plain>(items: &[T]) -> &[u8] {
-    // SAFETY: with no padding, every byte is initialised.
-    unsafe { std::slice::from_raw_parts(items.as_ptr().cast(), size_of_val(items)) }
+/// The same bytes as items of another type, for which they must be aligned.
+#[inline(always)]
+pub fn cast<T: Plain, U: Plain>(items: &[T]) -> &[U] {
+    let start = items.as_ptr().cast::<U>();
+    assert!(start.is_aligned());
+    // SAFETY: aligned by the check and within `items`. With no padding every byte is initialised, and any are a `U`.
+    unsafe { std::slice::from_raw_parts(start, size_of_val(items) / size_of::<U>()) }
 }
 
-pub fn as_bytes_mut<T: Plain>(items: &mut [T]) -> &mut [u8] {
+#[inline(always)]
+pub fn cast_mut<T: Plain, U: Plain>(items: &mut [T]) -> &mut [U] {
+    let start = items.as_mut_ptr().cast::<U>();
+    assert!(start.is_aligned());
     // SAFETY: as above, and whatever is written leaves values.
-    unsafe { std::slice::from_raw_parts_mut(items.as_mut_ptr().cast(), size_of_val(items)) }
+    unsafe { std::slice::from_raw_parts_mut(start, size_of_val(items) / size_of::<U>()) }
 }
 
 /// Packs allocations into huge pages. A decode step streams all the weights, and on small pages it would miss

@@ -3,6 +3,7 @@
 mod attention;
 mod conv;
 mod experts;
+mod int16;
 mod int8;
 mod kv;
 mod math;
@@ -13,12 +14,13 @@ mod pool;
 mod probes;
 mod room;
 mod simd;
+mod staged;
 mod stored;
 mod tile;
 
 use super::host::HostTensor;
+use super::sampling::HostSampler;
 use super::*;
-use int8::InputBlock;
 use kv::Kv;
 use matrix::Matrix;
 use memory::Arena;
@@ -31,21 +33,14 @@ pub struct Cpu {
     pool: Pool<Scratch>,
     arena: Arena,
     mixer: experts::Mixer,
+    sampler: HostSampler,
 }
 
 /// One thread's working memory.
+#[derive(Default)]
 struct Scratch {
-    blocks: Vec<InputBlock>,
-    floats: HostTensor,
-}
-
-impl Default for Scratch {
-    /// Large enough that decoding never grows it: attention scores for a context of 16,000 tokens.
-    fn default() -> Self {
-        let mut floats = HostTensor::default();
-        floats.resize(tile::TILE_ROWS, 16_384);
-        Self { blocks: Vec::with_capacity(8192), floats }
-    }
+    staged: staged::Staged,
+    attention: attention::Memory,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -62,7 +57,13 @@ impl Cpu {
         let is_wanted = |isa: &Isa| ["auto", isa.name()].iter().any(|name| name.eq_ignore_ascii_case(instructions));
         let unsupported = || CpuError::Unsupported { wanted: instructions.into(), supported: Self::supported() };
         let isa = Isa::supported().find(is_wanted).ok_or_else(unsupported)?;
-        Ok(Self { isa, pool: Pool::new(threads)?, arena: Arena::default(), mixer: Default::default() })
+        Ok(Self {
+            isa,
+            pool: Pool::new(threads)?,
+            arena: Arena::default(),
+            mixer: Default::default(),
+            sampler: HostSampler::default(),
+        })
     }
 
     pub fn supported() -> Vec<&'static str> {
@@ -81,8 +82,9 @@ impl Backend for Cpu {
     type Experts = Vec<Matrix>;
     type Kv = Kv;
     type Batch = Layout;
+    type Sampler = HostSampler;
 
-    fn rest(&mut self) -> Result<(), Fault> {
+    fn synchronize(&mut self) -> Result<(), Fault> {
         self.pool.rest();
         Ok(())
     }
@@ -135,6 +137,10 @@ impl Backend for Cpu {
         Kv::new(shape, pages)
     }
 
+    fn grow_kv(&mut self, kv: &mut Kv, pages: usize) {
+        kv.grow(pages);
+    }
+
     fn copy_page(&mut self, kv: &mut Kv, from: u32, to: u32) {
         kv.copy_page(from, to);
     }
@@ -145,6 +151,25 @@ impl Backend for Cpu {
 
     fn gather(&mut self, x: &HostTensor, rows: &Vec<u32>, out: &mut HostTensor, accumulate: bool) {
         scalar::gather(x, rows, out, accumulate);
+    }
+
+    fn scatter(&mut self, x: &HostTensor, rows: &Vec<u32>, out: &mut HostTensor) {
+        scalar::scatter(x, rows, out);
+    }
+
+    fn sum_rows(&mut self, x: &HostTensor, rows: &Vec<u32>, terms: usize, out: &mut HostTensor) {
+        scalar::sum_rows(x, rows, terms, out);
+    }
+
+    fn carry(
+        &mut self,
+        x: &HostTensor,
+        spans: &[CarrySpan],
+        kept: usize,
+        slots: &mut HostTensor,
+        out: &mut HostTensor,
+    ) {
+        scalar::carry(x, spans, kept, slots, out);
     }
 
     fn conv(&mut self, x: &HostTensor, matrix: &Matrix, conv: &Conv, out: &mut HostTensor, merge: Merge<HostTensor>) {
@@ -204,20 +229,41 @@ impl Backend for Cpu {
         attention::attend((self.isa, &mut self.pool), x, attention, batch, kv, out);
     }
 
-    fn pick<'a>(&mut self, logits: &HostTensor, rules: impl Iterator<Item = Pick<'a>>, out: &mut Vec<Picked>) {
-        out.clear();
-        for (logits, rule) in logits.chunks(logits.cols()).zip(rules) {
-            let token = scalar::pick(logits, &rule);
-            let total = dispatch!(self.isa, s => math::log_sum_exp(s, logits));
-            out.push(Picked { token: token as u32, log_prob: logits[token] - total });
-        }
+    fn sample<'a>(&mut self, logits: &HostTensor, rules: impl Iterator<Item = SamplingParams<'a>>, out: &mut Samples) {
+        let sampler = &mut self.sampler;
+        sampler.write(rules.take(logits.rows()), 1);
+        sampler.draw(logits, 0, |row| dispatch!(self.isa, s => math::log_sum_exp(s, row)), drop);
+        sampler.read(out);
     }
 
-    fn log_probs(&mut self, logits: &HostTensor, row: usize, tokens: &[u32], out: &mut Vec<f32>) {
-        let logits = logits.row(row);
-        let total = dispatch!(self.isa, s => math::log_sum_exp(s, logits));
-        out.clear();
-        out.extend(tokens.iter().map(|&token| logits[token as usize] - total));
+    fn write_sampler<'a>(
+        &mut self,
+        rules: impl Iterator<Item = SamplingParams<'a>>,
+        rounds: usize,
+        out: &mut HostSampler,
+    ) {
+        out.write(rules, rounds);
+    }
+
+    fn draw(
+        &mut self,
+        logits: &HostTensor,
+        sampler: &mut HostSampler,
+        round: usize,
+        first_row: u32,
+        rows: &mut Vec<u32>,
+    ) {
+        rows.clear();
+        sampler.draw(
+            logits,
+            round,
+            |row| dispatch!(self.isa, s => math::log_sum_exp(s, row)),
+            |token| rows.push(first_row + token),
+        );
+    }
+
+    fn read_samples(&mut self, sampler: &HostSampler, out: &mut Samples) {
+        sampler.read(out);
     }
 
     fn invert_spline(&mut self, knots: &HostTensor, bound: f32, x: &mut HostTensor, col: usize) {

@@ -152,6 +152,10 @@ impl<'a, T> Disjoint<'a, T> {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
+    pub fn as_ptr(&self) -> *const T {
+        self.start
+    }
+
     /// # Safety
     /// No part that overlaps this one may be alive at the same time, on any thread.
     #[inline(always)]

@@ -6,7 +6,7 @@ use super::Cpu;
 use super::memory::{Arena, Block};
 use super::pool::share;
 use super::simd::{LANES, Simd, dispatch};
-use crate::compute::{Instrument, Limits};
+use crate::compute::{Instrument, Peaks};
 
 /// Independent sums: enough to hide a multiplier's latency, and few enough for the registers.
 const CHAINS: usize = 6;
@@ -20,7 +20,7 @@ impl Instrument for Cpu {
     const ROUNDS_INPUTS: bool = true;
 }
 
-impl Limits for Cpu {
+impl Peaks for Cpu {
     type Stock = Block<f32>;
 
     fn stock(&mut self, bytes: usize) -> Block<f32> {

@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 
 use super::int8::WeightBlock;
 use super::matrix::{Matrix, Panels};
-use super::memory::{Arena, as_bytes, as_bytes_mut};
+use super::memory::{Arena, cast, cast_mut};
 use super::simd::{Isa, LANES};
 use super::tile::PANEL;
 use crate::compute::{Activation, QUANT_BLOCK};
@@ -17,21 +17,21 @@ impl Matrix {
     pub(super) fn save(&self, out: &mut dyn Write) -> io::Result<()> {
         let Panels::Int8(blocks) = &self.panels else { return Err(io::ErrorKind::Unsupported.into()) };
         let header = [self.inputs, self.taps, self.cols, self.activation as usize].map(|field| field as u32);
-        let checked = [as_bytes(&header), as_bytes(self.bias.as_flattened().as_flattened()), as_bytes(blocks)];
+        let checked = [cast(&header), cast(self.bias.as_flattened().as_flattened()), cast(blocks)];
         // The header has a sum of its own, since it says how much memory to take.
         checked.iter().try_for_each(|part| out.write_all(part).and_then(|()| out.write_all(&sum(part))))
     }
 
     pub(super) fn restore(isa: Isa, arena: &mut Arena, from: &mut dyn Read) -> io::Result<Self> {
         let mut header = [0_u32; 4];
-        read_checked(from, as_bytes_mut(&mut header))?;
+        read_checked(from, cast_mut(&mut header))?;
         let [inputs, taps, cols, activation] = header.map(|field| field as usize);
         let activation = *Activation::ALL.get(activation).ok_or(io::ErrorKind::InvalidData)?;
         let panels = cols.div_ceil(if activation.is_gated() { LANES } else { PANEL });
         let mut bias = vec![[[0.0; LANES]; 2]; panels];
-        read_checked(from, as_bytes_mut(bias.as_flattened_mut().as_flattened_mut()))?;
+        read_checked(from, cast_mut(bias.as_flattened_mut().as_flattened_mut()))?;
         let mut blocks = arena.allocate::<WeightBlock>(panels * taps * inputs.div_ceil(QUANT_BLOCK));
-        read_checked(from, as_bytes_mut(&mut blocks))?;
+        read_checked(from, cast_mut(&mut blocks))?;
         Ok(Self { panels: Panels::Int8(blocks), bias, inputs, taps, cols, activation, isa })
     }
 }

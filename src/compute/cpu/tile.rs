@@ -33,6 +33,19 @@ macro_rules! with_rows {
 }
 pub(super) use with_rows;
 
+/// Asks for a cache line. `is_near` fetches it into the first-level cache, and otherwise the second.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub fn prefetch(address: usize, is_near: bool) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        let address = std::ptr::without_provenance(address);
+        // SAFETY: a prefetch reads nothing and cannot fault, whatever the address.
+        unsafe { if is_near { _mm_prefetch::<_MM_HINT_T0>(address) } else { _mm_prefetch::<_MM_HINT_T1>(address) } }
+    }
+}
+
 /// Fetches the next panel while this one is multiplied, spread evenly over the work, so that memory and the
 /// multipliers are busy at the same time. It reads all four quarters at once, since a core has more requests in
 /// flight over several streams than over one.
@@ -54,46 +67,30 @@ impl Prefetch {
         Self { address: next.as_ptr().addr(), hops, half: 2 * quarter }
     }
 
+    /// As much memory as is being multiplied, which is `steps` times 128 bytes.
+    #[inline(always)]
+    pub fn in_step<T>(next: *const T, steps: usize) -> Self {
+        let quarter = steps * 32;
+        Self { address: next.addr(), hops: [quarter, 64_usize.wrapping_sub(quarter)], half: 2 * quarter }
+    }
+
     /// `is_near` fetches into the first-level cache, which is quicker where a panel is small enough to fit.
     #[inline(always)]
     pub fn advance(&mut self, is_near: bool) {
-        #[cfg(target_arch = "x86_64")]
-        for address in [self.address, self.address.wrapping_add(self.half)].map(std::ptr::without_provenance) {
-            use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
-            // SAFETY: a prefetch reads nothing and cannot fault, whatever the address.
-            unsafe { if is_near { _mm_prefetch::<_MM_HINT_T0>(address) } else { _mm_prefetch::<_MM_HINT_T1>(address) } }
-        }
+        prefetch(self.address, is_near);
+        prefetch(self.address.wrapping_add(self.half), is_near);
         self.address = self.address.wrapping_add(self.hops[0]);
         self.hops.reverse();
     }
 }
 
-/// How the right operand is stored: weights as f32, keys and values as f16.
-pub trait Element: Copy {
-    fn load<S: Simd>(s: S, from: &[Self; LANES]) -> S::V;
-}
-
-impl Element for f32 {
-    #[inline(always)]
-    fn load<S: Simd>(s: S, from: &[f32; LANES]) -> S::V {
-        s.load(from)
-    }
-}
-
-impl Element for u16 {
-    #[inline(always)]
-    fn load<S: Simd>(s: S, from: &[u16; LANES]) -> S::V {
-        s.load_f16(from)
-    }
-}
-
 /// Adds the product of `rows` rows of `left`, which start `stride` apart, and `panel` to `tile`.
 #[inline(always)]
-pub fn float_tile<S: Simd, E: Element>(
+pub fn float_tile<S: Simd>(
     s: S,
     rows: usize,
     (left, stride): (&[f32], usize),
-    panel: &[E],
+    panel: &[f32],
     ahead: &mut Prefetch,
     tile: &mut Tile,
 ) {
@@ -103,16 +100,16 @@ pub fn float_tile<S: Simd, E: Element>(
         || {
             let panel = panel.as_chunks::<LANES>().0.as_chunks::<2>().0;
             if S::WIDE {
-                return with_rows!(rows, R => add_products::<S, E, R, 2>(s, (left, stride), panel, 0, ahead, &mut tile.0));
+                return with_rows!(rows, R => add_products::<S, R, 2>(s, (left, stride), panel, 0, ahead, &mut tile.0));
             }
             for half in 0..2 {
                 for first in (0..rows).step_by(4) {
                     let (left, sums) = ((&left[first * stride..], stride), &mut tile.0[first..]);
                     match rows - first {
-                        1 => add_products::<S, E, 1, 1>(s, left, panel, half, ahead, sums),
-                        2 => add_products::<S, E, 2, 1>(s, left, panel, half, ahead, sums),
-                        3 => add_products::<S, E, 3, 1>(s, left, panel, half, ahead, sums),
-                        _ => add_products::<S, E, 4, 1>(s, left, panel, half, ahead, sums),
+                        1 => add_products::<S, 1, 1>(s, left, panel, half, ahead, sums),
+                        2 => add_products::<S, 2, 1>(s, left, panel, half, ahead, sums),
+                        3 => add_products::<S, 3, 1>(s, left, panel, half, ahead, sums),
+                        _ => add_products::<S, 4, 1>(s, left, panel, half, ahead, sums),
                     }
                 }
             }
@@ -122,10 +119,10 @@ pub fn float_tile<S: Simd, E: Element>(
 
 /// `R` rows by `N` vectors of columns, from vector `first` of the panel.
 #[inline(always)]
-fn add_products<S: Simd, E: Element, const R: usize, const N: usize>(
+fn add_products<S: Simd, const R: usize, const N: usize>(
     s: S,
     (left, stride): (&[f32], usize),
-    panel: &[[[E; LANES]; 2]],
+    panel: &[[[f32; LANES]; 2]],
     first: usize,
     ahead: &mut Prefetch,
     tile: &mut [[[f32; LANES]; 2]],
@@ -148,7 +145,7 @@ fn add_products<S: Simd, E: Element, const R: usize, const N: usize>(
         }
         let mut columns = [s.splat(0.0); N];
         for n in 0..N {
-            columns[n] = E::load(s, &right[first + n]);
+            columns[n] = s.load(&right[first + n]);
         }
         for r in 0..R {
             let value = s.splat(rows[r][at]);

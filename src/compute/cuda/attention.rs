@@ -37,6 +37,11 @@ impl Kv {
         Self { buffer, shape, pages }
     }
 
+    pub(super) fn grow(&mut self, stream: &mut Stream, pages: usize) {
+        self.pages = self.pages.max(pages);
+        stream.grow(&mut self.buffer, self.pages * page_bytes(self.shape));
+    }
+
     pub(super) fn copy_page(&self, stream: &mut Stream, from: u32, to: u32) {
         let bytes = page_bytes(self.shape);
         stream.copy_within(&self.buffer, from as usize * bytes, to as usize * bytes, bytes);
@@ -53,12 +58,14 @@ impl Kv {
     }
 }
 
-/// The tables `Row` and `Span` of `kernels/common.cuh`, and the pages that they point into.
+/// The tables `Row` and `Span` of `kernels/common.cuh`, and between them the pages that they point into.
 #[derive(Default)]
 pub struct Batch {
-    rows: Buffer,
-    spans: Buffer,
-    pages: Buffer,
+    tables: Buffer,
+    /// In words. The first depends only on the rung, so that it does not call for a new graph.
+    pages_start: usize,
+    spans_start: usize,
+    is_windowed: bool,
     row_count: usize,
     span_count: usize,
     most_rows: usize,
@@ -73,30 +80,33 @@ impl Batch {
                 .iter()
                 .scan(0, |pages, span| Some((span, std::mem::replace(pages, *pages + layout.pages(span).len()))))
         };
-        let mut send = |buffer: &mut Buffer, words: &mut Vec<u32>| {
-            stream.reserve(buffer, size_of_val(&words[..]));
-            stream.upload(words, buffer, 0);
-            words.clear();
-        };
         words.clear();
         for (span, first_page) in spans() {
             // Rows that attend to another sequence, as Whisper's do to its audio, have no position in it.
             let position = |row: usize| span.len.saturating_sub(span.rows.end - row);
-            words.extend(
-                span.rows.clone().flat_map(|row| [position(row), span.len, first_page]).map(|word| word as u32),
-            );
+            let own = |row| [position(row), span.len, first_page, layout.first_seen(span, row)];
+            words.extend(span.rows.clone().flat_map(own).map(|word| word as u32));
         }
-        words.resize(3 * rung(layout.rows()), 0);
-        send(&mut self.rows, words);
+        self.pages_start = 4 * rung(layout.rows());
+        words.resize(self.pages_start, 0);
+        words.extend(spans().flat_map(|(span, _)| layout.pages(span)));
+        self.pages_needed = words[self.pages_start..].iter().max().map_or(0, |last| *last as usize + 1);
+        (self.spans_start, self.is_windowed) = (words.len(), layout.window.is_some());
         words.extend(
             spans().flat_map(|(span, page)| [span.rows.start, span.rows.len(), span.len, page]).map(|word| word as u32),
         );
-        send(&mut self.spans, words);
-        words.extend(spans().flat_map(|(span, _)| layout.pages(span)));
-        self.pages_needed = words.iter().max().map_or(0, |last| *last as usize + 1);
-        send(&mut self.pages, words);
+        stream.reserve(&mut self.tables, size_of_val(&words[..]));
+        stream.upload(words, &self.tables, 0);
         (self.row_count, self.span_count) = (layout.rows(), layout.spans().len());
         self.most_rows = spans().map(|(span, _)| span.rows.len()).max().unwrap_or(0);
+    }
+
+    fn pages(&self) -> Argument {
+        Argument::at(&self.tables, self.pages_start * size_of::<u32>())
+    }
+
+    fn spans(&self) -> Argument {
+        Argument::at(&self.tables, self.spans_start * size_of::<u32>())
     }
 }
 
@@ -107,7 +117,7 @@ impl Cuda {
         assert!(rotary.is_none_or(|table| (table.rows, table.cols) == (x.rows, head_dim)));
         let rotary = rotary.map(|table| &table.buffer);
         let arguments =
-            arguments![&x.buffer, x.cols, rotary, &batch.rows, &batch.pages, start, page_size, heads, head_dim];
+            arguments![&x.buffer, x.cols, rotary, &batch.tables, batch.pages(), start, page_size, heads, head_dim];
         let (name, grid) = (if kv.is_wide() { "store_kv_128" } else { "store_kv_64" }, Grid::of(self.rows_of(x), 256));
         // SAFETY: the shapes, positions and pages have been checked.
         unsafe { self.stream.launch(name, grid, arguments) }
@@ -126,18 +136,18 @@ impl Cuda {
         let Attention { heads, causal, relative, .. } = *attention;
         assert!(x.rows == batch.row_count && x.cols >= heads * head_dim && heads.is_multiple_of(kv_heads));
         let (rows, sharing) = (self.prepare(out, x.rows, heads * head_dim, false), heads / kv_heads);
-        if batch.most_rows > FEW_QUERIES && relative.is_none() {
+        if batch.most_rows > FEW_QUERIES && relative.is_none() && !batch.is_windowed {
             let arguments = arguments![
                 &x.buffer,
                 x.cols,
                 start,
-                &batch.pages,
+                batch.pages(),
                 page_size,
                 heads,
                 kv_heads,
                 head_dim,
                 causal,
-                &batch.spans,
+                batch.spans(),
                 &out.buffer
             ];
             let grid = Grid {
@@ -164,13 +174,13 @@ impl Cuda {
             &x.buffer,
             x.cols,
             start,
-            &batch.pages,
+            batch.pages(),
             page_size,
             heads,
             kv_heads,
             head_dim,
             causal,
-            &batch.rows,
+            &batch.tables,
             near_keys,
             near_values,
             reach,

@@ -11,7 +11,9 @@ use super::memory::Buffer;
 
 const MAX_ARGUMENTS: usize = 16;
 /// A few for each batch size, since a buffer that grows makes a new list.
-const MAX_GRAPHS: usize = 32;
+const MAX_GRAPHS: usize = 64;
+/// A graph gives up its place only when this many lists have been run since it last was.
+const STALE_AFTER: u64 = 1024;
 
 #[derive(Clone, Copy)]
 pub struct Argument(Parameter, u64);
@@ -126,22 +128,48 @@ impl Launch {
     }
 }
 
-/// The least recently used comes first. A graph is found by its whole list, addresses included, so none can be stale.
+/// The least recently used comes first. A graph is found by its whole list, addresses included, so none can be wrong.
 #[derive(Default)]
-pub struct Graphs(VecDeque<(Vec<Launch>, Graph)>);
+pub struct Graphs {
+    known: VecDeque<Recording>,
+    /// How many lists have been run.
+    clock: u64,
+    pub built: usize,
+}
+
+struct Recording {
+    launches: Vec<Launch>,
+    graph: Graph,
+    last_run: u64,
+}
 
 struct Graph(sys::CUgraphExec);
 
 impl Graphs {
+    /// Building a graph costs more than launching its kernels. So while every place is in use a new list is launched
+    /// kernel by kernel, and more lists than places cannot keep evicting one another.
+    ///
     /// # Safety
     /// As for [`Launch::issue`], of each.
     pub unsafe fn replay(&mut self, launches: &[Launch], stream: sys::CUstream) -> Result<(), DriverError> {
-        let known = self.0.iter().rposition(|(own, _)| own == launches).and_then(|index| self.0.remove(index));
-        let entry = known.map_or_else(|| Graph::new(launches).map(|graph| (launches.into(), graph)), Ok)?;
+        self.clock += 1;
+        let index = self.known.iter().rposition(|own| own.launches == launches);
+        let mut recording = match index.and_then(|index| self.known.remove(index)) {
+            Some(recording) => recording,
+            None if self.known.len() == MAX_GRAPHS && self.clock - self.known[0].last_run < STALE_AFTER => {
+                // SAFETY: by the caller's promise.
+                return launches.iter().try_for_each(|launch| unsafe { launch.issue(stream) });
+            }
+            None => {
+                self.known.drain(..self.known.len().saturating_sub(MAX_GRAPHS - 1));
+                self.built += 1;
+                Recording { launches: launches.into(), graph: Graph::new(launches)?, last_run: 0 }
+            }
+        };
+        recording.last_run = self.clock;
         // SAFETY: by the caller's promise, since the graph does just what the list says.
-        let launched = unsafe { sys::cuGraphLaunch(entry.1.0, stream) }.result();
-        self.0.push_back(entry);
-        self.0.drain(..self.0.len().saturating_sub(MAX_GRAPHS));
+        let launched = unsafe { sys::cuGraphLaunch(recording.graph.0, stream) }.result();
+        self.known.push_back(recording);
         launched
     }
 }

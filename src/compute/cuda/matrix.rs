@@ -2,11 +2,11 @@
 
 use half::f16;
 
-use super::launch::{Argument, Grid, arguments};
+use super::launch::{Grid, arguments};
 use super::memory::Buffer;
 use super::stream::{Plain, Stream};
 use super::{Cuda, ROW_THREADS, Tensor};
-use crate::compute::{Activation, Conv, Merge, Norm, Precision, QUANT_BLOCK, Weights};
+use crate::compute::{Activation, Conv, ConvSpan, Merge, Norm, Precision, QUANT_BLOCK, Weights};
 
 const TILE: usize = 16;
 /// Up to this many rows, a product is bound by reading the weights.
@@ -60,7 +60,7 @@ impl Matrix {
                 }
                 (keep(stream, &bytes), Some(keep(stream, &steps)))
             }
-            Precision::F32 => {
+            Precision::Int16 | Precision::F32 => {
                 let mut halves = vec![0; runs.len() * QUANT_BLOCK];
                 let half = |value: f32| f16::from_f32(value.clamp(f16::MIN.into(), f16::MAX.into())).to_bits();
                 for (run, halves) in runs.zip(halves.chunks_mut(QUANT_BLOCK)) {
@@ -75,7 +75,7 @@ impl Matrix {
 
 fn keep<T: Plain>(stream: &mut Stream, values: &[T]) -> Buffer {
     let buffer = stream.allocate(size_of_val(values), true);
-    stream.upload(values, &buffer, 0);
+    stream.load(values, &buffer);
     buffer
 }
 
@@ -83,6 +83,22 @@ impl Cuda {
     /// Whether a product of this many rows goes straight from `x`, with no staging.
     pub(super) fn is_narrow(&self, rows: usize, matrix: &Matrix) -> bool {
         rows <= GEMV_ROWS && matrix.taps == 1 && matrix.inputs.is_multiple_of(QUANT_BLOCK)
+    }
+
+    /// Uploads the table `ConvSpan` of `kernels/rows.cu`, and gives its length and the number of rows to stage.
+    fn write_spans(&mut self, x: &Tensor, conv: &Conv, taps: usize) -> (usize, usize) {
+        let (mut count, mut staged) = (0, 0);
+        self.words.clear();
+        for (span, first_out) in conv.placed() {
+            let ConvSpan { first, rows, ref valid, skip } = *span;
+            let words = [staged, first_out, first.cast_unsigned(), rows, valid.start, valid.end.min(x.rows), skip];
+            self.words
+                .extend(words.map(|word| i32::try_from(word.cast_signed()).expect("a row fits in an int") as u32));
+            (count, staged) = (count + 1, staged + conv.extent(rows, taps));
+        }
+        self.upload_table();
+        self.stream.reserve(&mut self.sources, 2 * conv.rows() * size_of::<u32>());
+        (count, staged)
     }
 
     /// A narrow product takes only an RMS `norm`.
@@ -94,13 +110,17 @@ impl Cuda {
         out: &mut Tensor,
         merge: Merge<Tensor>,
     ) {
-        let is_plain = *conv == Conv::same(x.rows, 1, 1);
+        // Each row of the output comes from the same row of the input and of the skip, so no table is needed.
+        let is_plain = (matrix.taps, conv.stride, conv.leak, conv.rows()) == (1, 1, 1.0, x.rows)
+            && conv.placed().all(|(span, first)| *span == ConvSpan::same(first..first + span.rows, 1, 1));
         assert!(x.cols == matrix.inputs && (is_plain || !self.stream.is_recording));
         assert!(norm.is_none_or(|norm| norm.fits(x.cols)));
-        let rows = self.prepare(out, conv.rows, matrix.cols, merge.accumulate);
-        let skip = merge.skip.map(|(skip, first)| {
-            assert!(skip.cols == matrix.cols && first + rows <= self.rows_of(skip));
-            Argument::at(&skip.buffer, first * skip.cols * size_of::<f32>())
+        let rows = self.prepare(out, conv.rows(), matrix.cols, merge.accumulate);
+        assert!(!is_plain || rows == self.rows_of(x));
+        let skip = merge.skip.map(|skip| {
+            assert!(skip.cols == matrix.cols && conv.placed().all(|(span, _)| span.skip + span.rows <= skip.rows));
+            assert!(!is_plain || rows <= self.rows_of(skip));
+            &skip.buffer
         });
         if rows == 0 {
             return;
@@ -108,7 +128,6 @@ impl Cuda {
         let (blocks, is_int8) = (matrix.inputs.div_ceil(QUANT_BLOCK), matrix.steps.is_some());
         let (weight, epsilon) = (norm.map(|norm| &norm.weight.buffer), norm.map_or(0.0, |norm| norm.epsilon));
         let (steps, activation) = (matrix.steps.as_ref(), matrix.activation as usize);
-        let valid = if is_plain { 0..self.rows_of(x) } else { conv.valid.start..conv.valid.end.min(x.rows) };
 
         if is_plain && self.is_narrow(rows, matrix) {
             let arguments = arguments![
@@ -131,7 +150,8 @@ impl Cuda {
             return unsafe { self.stream.launch(if is_int8 { "gemv_int8" } else { "gemv_half" }, grid, arguments) };
         }
 
-        let staged_rows = (rows - 1) * conv.stride + (matrix.taps - 1) * conv.dilation + 1;
+        let (span_count, staged_rows) = if is_plain { (0, rows) } else { self.write_spans(x, conv, matrix.taps) };
+        let (spans, sources) = (!is_plain).then_some((&self.table, &self.sources)).unzip();
         self.stream.reserve(&mut self.staged, staged_rows * blocks * QUANT_BLOCK * size_of::<f16>());
         self.stream.reserve(&mut self.small, staged_rows * size_of::<f32>());
         // A norm bounds its own output. Taps mix rows, which therefore cannot have scales of their own.
@@ -140,9 +160,10 @@ impl Cuda {
         let staging = arguments![
             &x.buffer,
             x.cols,
-            conv.first,
-            valid.start,
-            valid.end,
+            spans,
+            span_count,
+            conv.stride,
+            sources,
             conv.leak,
             weight,
             bias,
@@ -169,10 +190,10 @@ impl Cuda {
             scales,
             &matrix.weights,
             steps,
+            sources,
             matrix.tiles,
             blocks,
             matrix.taps,
-            conv.stride,
             conv.dilation,
             &out.buffer,
             &matrix.bias,

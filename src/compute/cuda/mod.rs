@@ -11,6 +11,7 @@ mod launch;
 mod matrix;
 mod memory;
 mod probes;
+mod sampling;
 mod stream;
 
 use std::sync::Arc;
@@ -23,11 +24,11 @@ pub use gpu::{CudaError, Gpu};
 use launch::{Argument, Grid, arguments};
 use matrix::Matrix;
 use memory::Buffer;
+use sampling::Sampler;
 use stream::Stream;
 
 const ROW_THREADS: usize = 128;
-const PICK_THREADS: usize = 1024;
-/// A repeated step is padded to one of these numbers of rows, so that a few graphs serve every batch.
+/// A graph's step is padded to one of these numbers of rows, so that a few graphs serve every batch.
 const LADDER: [usize; 9] = [1, 2, 4, 8, 16, 24, 32, 48, 64];
 
 fn rung(rows: usize) -> usize {
@@ -39,6 +40,10 @@ pub struct Cuda {
     /// Scratch memory within one operation.
     staged: Buffer,
     small: Buffer,
+    table: Buffer,
+    sources: Buffer,
+    sampler: Sampler,
+    drawn: Indices,
     mixing: experts::Scratch,
     words: Vec<u32>,
 }
@@ -85,6 +90,10 @@ impl Cuda {
             stream: Stream::new(gpu, can_wait)?,
             staged: Buffer::default(),
             small: Buffer::default(),
+            table: Buffer::default(),
+            sources: Buffer::default(),
+            sampler: Sampler::default(),
+            drawn: Indices::default(),
             mixing: Default::default(),
             words: Vec::new(),
         })
@@ -117,9 +126,9 @@ impl Cuda {
         self.padded(rows)
     }
 
-    fn upload_words(&mut self) {
-        self.stream.reserve(&mut self.staged, size_of_val(&self.words[..]));
-        self.stream.upload(&self.words, &self.staged, 0);
+    fn upload_table(&mut self) {
+        self.stream.reserve(&mut self.table, size_of_val(&self.words[..]));
+        self.stream.upload(&self.words, &self.table, 0);
     }
 }
 
@@ -130,12 +139,13 @@ impl Backend for Cuda {
     type Experts = Experts;
     type Kv = Kv;
     type Batch = Batch;
+    type Sampler = Sampler;
 
-    fn rest(&mut self) -> Result<(), Fault> {
+    fn synchronize(&mut self) -> Result<(), Fault> {
         self.stream.finish()
     }
 
-    fn sibling(&self, can_wait: bool) -> Result<Option<Self>, Fault> {
+    fn new_stream(&self, can_wait: bool) -> Result<Option<Self>, Fault> {
         let own = Self::new(Arc::clone(&self.stream.gpu), can_wait);
         own.map(Some).map_err(|cause| Fault { cause: cause.to_string(), is_fatal: true })
     }
@@ -148,8 +158,8 @@ impl Backend for Cuda {
         Some(self.room()?.free_bytes / attention::page_bytes(shape))
     }
 
-    fn repeated(&mut self, is_repeated: bool, step: impl FnOnce(&mut Self)) {
-        self.stream.is_recording = is_repeated;
+    fn graph(&mut self, is_graph: bool, step: impl FnOnce(&mut Self)) {
+        self.stream.is_recording = is_graph;
         step(self);
         self.stream.is_recording = false;
         self.stream.flush();
@@ -166,6 +176,14 @@ impl Backend for Cuda {
 
     fn read(&mut self, x: &Tensor, out: &mut Vec<f32>) {
         self.stream.download(&x.buffer, x.rows * x.cols, out);
+    }
+
+    fn begin_read(&mut self, x: &Tensor) {
+        self.stream.begin_download(&x.buffer, x.rows * x.cols);
+    }
+
+    fn finish_read(&mut self, x: &Tensor, out: &mut Vec<f32>) {
+        self.stream.finish_download(&x.buffer, x.rows * x.cols, out);
     }
 
     fn write_indices(&mut self, indices: &[u32], out: &mut Indices) {
@@ -190,6 +208,10 @@ impl Backend for Cuda {
 
     fn kv(&mut self, shape: KvShape, pages: usize) -> Kv {
         Kv::new(&mut self.stream, shape, pages)
+    }
+
+    fn grow_kv(&mut self, kv: &mut Kv, pages: usize) {
+        kv.grow(&mut self.stream, pages);
     }
 
     fn copy_page(&mut self, kv: &mut Kv, from: u32, to: u32) {
@@ -217,6 +239,41 @@ impl Backend for Cuda {
         }
     }
 
+    fn scatter(&mut self, x: &Tensor, rows: &Indices, out: &mut Tensor) {
+        assert!(!self.stream.is_recording && (x.rows, x.cols) == (rows.count, out.cols));
+        assert!(rows.count == 0 || rows.largest < out.rows);
+        let arguments = arguments![&x.buffer, &rows.buffer, x.cols, &out.buffer];
+        // SAFETY: every index is a row of `out`.
+        unsafe { self.stream.launch("scatter_rows", Grid::of(x.rows, ROW_THREADS), arguments) }
+    }
+
+    fn sum_rows(&mut self, x: &Tensor, rows: &Indices, terms: usize, out: &mut Tensor) {
+        assert!(!self.stream.is_recording && rows.count.is_multiple_of(terms));
+        assert!(rows.count == 0 || rows.largest < x.rows);
+        (out.rows, out.cols) = (rows.count / terms, x.cols);
+        self.stream.reserve(&mut out.buffer, rung(out.rows) * x.cols * size_of::<f32>());
+        let grid = Grid { blocks: [out.rows, x.cols.div_ceil(ROW_THREADS), 1], ..Grid::of(1, ROW_THREADS) };
+        // SAFETY: every index is a row of `x`.
+        unsafe { self.stream.launch("sum_rows", grid, arguments![&x.buffer, &rows.buffer, terms, x.cols, &out.buffer]) }
+    }
+
+    fn carry(&mut self, x: &Tensor, spans: &[CarrySpan], kept: usize, slots: &mut Tensor, out: &mut Tensor) {
+        let (mut first, mut most_rows) = (0, 0);
+        self.words.clear();
+        for (index, &CarrySpan { rows, slot, is_new }) in spans.iter().enumerate() {
+            assert!(rows > 0 && (slot + 1) * kept <= slots.rows);
+            self.words.extend([first, first + index * kept, rows, slot, is_new.into()].map(|word| word as u32));
+            (first, most_rows) = (first + rows, most_rows.max(rows));
+        }
+        assert!(!self.stream.is_recording && (first, slots.cols) == (x.rows, x.cols));
+        self.upload_table();
+        self.prepare(out, x.rows + spans.len() * kept, x.cols, false);
+        let grid = Grid { blocks: [most_rows.div_ceil(ROW_THREADS / 32), spans.len(), 1], ..Grid::of(1, ROW_THREADS) };
+        let arguments = arguments![&x.buffer, x.cols, &self.table, kept, &slots.buffer, &out.buffer];
+        // SAFETY: every sequence's rows and slot have been checked.
+        unsafe { self.stream.launch("carry_rows", grid, arguments) }
+    }
+
     fn conv(&mut self, x: &Tensor, matrix: &Matrix, conv: &Conv, out: &mut Tensor, merge: Merge<Tensor>) {
         self.multiply((x, None), matrix, conv, out, merge);
     }
@@ -229,7 +286,8 @@ impl Backend for Cuda {
         matrix: &Matrix,
         out: &mut Tensor,
     ) {
-        let conv = Conv::same(x.rows, 1, 1);
+        let span = [ConvSpan::same(0..x.rows, 1, 1)];
+        let conv = Conv::over(&span);
         if norm.bias.is_some() && self.is_narrow(self.padded(x.rows), matrix) {
             self.norm(x, norm, Activation::None, normed, false);
             return self.multiply((normed, None), matrix, &conv, out, Merge::SET);
@@ -277,44 +335,23 @@ impl Backend for Cuda {
         self.read_cache(x, attention, batch, kv, out);
     }
 
-    fn pick<'a>(&mut self, logits: &Tensor, rules: impl Iterator<Item = Pick<'a>>, out: &mut Vec<Picked>) {
-        // Three words for each row's rule, and then the masks.
-        let (mut rows, mut latest): (usize, Option<(&TokenMask, usize)>) = (0, None);
-        self.words.clear();
-        self.words.resize(3 * logits.rows, 0);
-        for Pick { temperature, draw, mask } in rules.take(logits.rows) {
-            if let Some(mask) = mask.filter(|mask| latest.is_none_or(|(known, _)| !std::ptr::eq(known, *mask))) {
-                assert!(32 * mask.words().len() >= logits.cols);
-                latest = Some((mask, self.words.len()));
-                self.words.extend(mask.words());
-            }
-            let start = mask.and(latest).map_or(u32::MAX, |(_, start)| start as u32);
-            self.words[3 * rows..][..3].copy_from_slice(&[temperature.to_bits(), draw.to_bits(), start]);
-            rows += 1;
-        }
-        self.upload_words();
-        self.stream.reserve(&mut self.small, 2 * rows * size_of::<u32>());
-        let arguments =
-            arguments![&logits.buffer, logits.cols, &self.staged, &self.staged, -Pick::MIN_P.ln(), &self.small];
-        // SAFETY: each of these rows has logits, a rule, a whole mask if any, and a place for its result.
-        unsafe { self.stream.launch("pick_tokens", Grid::of(rows, PICK_THREADS), arguments) };
-        self.stream.download(&self.small, 2 * rows, &mut self.words);
-        out.clear();
-        out.extend(
-            self.words.as_chunks().0.iter().map(|&[token, bits]| Picked { token, log_prob: f32::from_bits(bits) }),
-        );
+    fn sample<'a>(&mut self, logits: &Tensor, rules: impl Iterator<Item = SamplingParams<'a>>, out: &mut Samples) {
+        let Self { stream, sampler, words, drawn, .. } = self;
+        sampler.write(stream, rules.take(logits.rows), 1, words);
+        sampler.draw(stream, logits, 0, 0, drawn);
+        sampler.read(stream, words, out);
     }
 
-    fn log_probs(&mut self, logits: &Tensor, row: usize, tokens: &[u32], out: &mut Vec<f32>) {
-        assert!(row < logits.rows && tokens.iter().all(|&token| (token as usize) < logits.cols));
-        tokens.clone_into(&mut self.words);
-        self.upload_words();
-        self.stream.reserve(&mut self.small, size_of_val(tokens));
-        let own = Argument::at(&logits.buffer, row * logits.cols * size_of::<f32>());
-        let arguments = arguments![own, logits.cols, &self.staged, tokens.len(), &self.small];
-        // SAFETY: the row and the tokens have been checked.
-        unsafe { self.stream.launch("token_log_probs", Grid::of(1, PICK_THREADS), arguments) };
-        self.stream.download(&self.small, tokens.len(), out);
+    fn write_sampler<'a>(&mut self, rules: impl Iterator<Item = SamplingParams<'a>>, rounds: usize, out: &mut Sampler) {
+        out.write(&mut self.stream, rules, rounds, &mut self.words);
+    }
+
+    fn draw(&mut self, logits: &Tensor, sampler: &mut Sampler, round: usize, first_row: u32, rows: &mut Indices) {
+        sampler.draw(&mut self.stream, logits, round, first_row, rows);
+    }
+
+    fn read_samples(&mut self, sampler: &Sampler, out: &mut Samples) {
+        sampler.read(&mut self.stream, &mut self.words, out);
     }
 
     fn invert_spline(&mut self, knots: &Tensor, bound: f32, x: &mut Tensor, col: usize) {

@@ -5,7 +5,7 @@ use half::f16;
 use super::Cuda;
 use super::launch::{Grid, arguments};
 use super::memory::Buffer;
-use crate::compute::{Backend, Instrument, Limits};
+use crate::compute::{Backend, Instrument, Peaks};
 
 impl Cuda {
     /// From now on no buffer is larger than it has to be, or used twice.
@@ -55,12 +55,17 @@ impl Instrument for Cuda {
     const ROUNDS_INPUTS: bool = false;
     const FULL_PRECISION: (&str, usize) = ("f16", 2);
 
+    #[cfg(any(test, fuzzing))]
+    fn driver_calls(&self) -> Option<crate::compute::DriverCalls> {
+        Some(self.stream.calls())
+    }
+
     fn breadth(&self) -> usize {
         self.gpu().processors
     }
 }
 
-impl Limits for Cuda {
+impl Peaks for Cuda {
     type Stock = Buffer;
 
     fn stock(&mut self, bytes: usize) -> Buffer {

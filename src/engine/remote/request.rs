@@ -3,10 +3,10 @@
 use serde_json::{Value, json};
 
 use crate::config;
-use crate::engine::job::{Message, Reply, Role};
+use crate::engine::job::{Completion, Message, Role};
 
-pub fn body(model: &str, reply: &Reply, config: &config::Remote) -> Value {
-    let Reply { messages, tools, sampling, max_tokens, .. } = reply;
+pub fn body(model: &str, reply: &Completion, config: &config::Remote) -> Value {
+    let Completion { messages, tools, sampling, max_tokens, .. } = reply;
     // OpenAI's newer models refuse the older name, which every other server knows.
     let renames_limit = config.extra_body.contains_key("max_completion_tokens");
     let mut body = json!({"stream_options": {"include_usage": true}, "temperature": sampling.temperature});
@@ -49,12 +49,12 @@ fn turns(messages: &[Message]) -> Vec<Value> {
 
 /// A string, as every server takes it, unless there are pictures.
 fn content(run: &[Message]) -> Value {
-    if run.iter().all(|message| message.sights.is_empty()) {
+    if run.iter().all(|message| message.media.is_empty()) {
         let texts: Vec<&str> = run.iter().map(|message| message.text.as_str()).collect();
         return texts.join(if run[0].role == Role::System { "\n" } else { " " }).into();
     }
     let parts = run.iter().flat_map(|message| {
-        let files = message.sights.iter().filter_map(|sight| sight.file.as_ref());
+        let files = message.media.iter().filter_map(|item| item.file.as_ref());
         let pictures = files.map(|file| json!({"type": "image_url", "image_url": {"url": file.data_url()}}));
         pictures.chain((!message.text.is_empty()).then(|| json!({"type": "text", "text": message.text})))
     });

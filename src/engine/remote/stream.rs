@@ -1,10 +1,9 @@
-//! From the bytes of a streamed chat completion to a thinker's products.
+//! From the bytes of a streamed chat completion to a thinker's pieces.
 
 use serde_json::Value;
 
-use super::Failure;
-use crate::engine::job::{CallPiece, Ending, Reply, Usage};
-use crate::engine::stage::Product;
+use crate::engine::job::{CallPiece, Completion, Ending, Usage};
+use crate::engine::thinker::Piece;
 use crate::functions::Tools;
 use crate::speech::HiddenSpans;
 
@@ -12,6 +11,19 @@ const MAX_EVENT_BYTES: usize = 1 << 20;
 /// For an endpoint that ignores the limit on tokens.
 const MAX_REPLY_BYTES: usize = 256 << 10;
 const MAX_EVENTS: usize = 1 << 18;
+
+/// Why a request failed. Only the cause is logged, since the endpoint's own words may quote the conversation.
+#[derive(Debug)]
+pub struct Failure {
+    pub cause: String,
+    pub quote: String,
+}
+
+impl<T: Into<String>> From<T> for Failure {
+    fn from(cause: T) -> Self {
+        Self { cause: cause.into(), quote: String::new() }
+    }
+}
 
 pub struct Stream<'a> {
     tools: &'a Tools,
@@ -31,7 +43,7 @@ pub struct Stream<'a> {
     finish_reason: Option<String>,
     usage: Usage,
     pub is_done: bool,
-    pub products: Vec<Product>,
+    pub pieces: Vec<Piece>,
 }
 
 struct Call {
@@ -41,23 +53,22 @@ struct Call {
 }
 
 impl<'a> Stream<'a> {
-    pub fn new(Reply { tools, delivery, .. }: &'a Reply, opens_reasoning: bool) -> Self {
-        let (line, data, calls, finish_reason, usage, products) = Default::default();
+    pub fn new(Completion { tools, delivery, .. }: &'a Completion, opens_reasoning: bool) -> Self {
         Self {
             tools,
-            line,
-            data,
+            line: Vec::new(),
+            data: Vec::new(),
             events: 0,
             reply_bytes: 0,
             hidden: HiddenSpans::after_prompt(if opens_reasoning { "<think>" } else { "" }),
             has_unparsed_call: false,
             shuns_braces: delivery.is_some() && !tools.declared.is_empty(),
-            calls,
+            calls: Vec::new(),
             has_spare_calls: false,
-            finish_reason,
-            usage,
+            finish_reason: None,
+            usage: Usage::default(),
             is_done: false,
-            products,
+            pieces: Vec::new(),
         }
     }
 
@@ -87,7 +98,7 @@ impl<'a> Stream<'a> {
             reason => reason == Some("length"),
         };
         if self.calls.is_empty() {
-            self.products.push(Product::Token(self.hidden.push("", true)));
+            self.pieces.push(Piece::Words(self.hidden.push("", true)));
         }
         if !out_of_tokens {
             self.close_call()?;
@@ -133,7 +144,7 @@ impl<'a> Stream<'a> {
             let mut words = self.hidden.push(text, false);
             let brace = words.find('{').filter(|_| self.shuns_braces);
             words.truncate(brace.unwrap_or(words.len()));
-            self.products.push(Product::Token(words));
+            self.pieces.push(Piece::Words(words));
             self.has_unparsed_call = brace.is_some() || (self.hidden.has_had_call && !self.tools.offered().is_empty());
         }
         for piece in choice["delta"]["tool_calls"].as_array().into_iter().flatten() {
@@ -163,7 +174,7 @@ impl<'a> Stream<'a> {
             }
             self.close_call()?;
             self.calls.push(Call { index, id: id.map(Into::into), arguments: String::new() });
-            self.products.push(Product::Call(CallPiece::Name(name.into())));
+            self.pieces.push(Piece::Call(CallPiece::Name(name.into())));
         }
         match &piece["function"]["arguments"] {
             Value::Null => {}
@@ -176,7 +187,7 @@ impl<'a> Stream<'a> {
     fn add_arguments(&mut self, text: &str) {
         self.calls.last_mut().into_iter().for_each(|call| call.arguments += text);
         self.reply_bytes += text.len();
-        self.products.push(Product::Call(CallPiece::Arguments(text.into())));
+        self.pieces.push(Piece::Call(CallPiece::Arguments(text.into())));
     }
 
     fn close_call(&mut self) -> Result<(), Failure> {

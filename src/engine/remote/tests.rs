@@ -1,24 +1,24 @@
 use serde_json::{Value, json};
 
-use super::*;
-use crate::engine::job::{CallPiece, Delivery};
+use super::stream::Stream;
+use crate::engine::job::{CallPiece, Completion, Delivery};
+use crate::engine::thinker::Piece;
 use crate::functions::{Tool, Tools};
 
-/// The products of these deltas, sent in pieces of `size` bytes, with a bar before and after each call's name.
+/// The pieces of these deltas, sent in pieces of `size` bytes, with a bar before and after each call's name.
 fn read(deltas: &[Value], end: &str, size: usize) -> Result<String, String> {
     let tools = Tools { declared: [Tool::new("f", "", None).unwrap()].into(), ..Tools::default() };
-    let reply = Reply { tools, delivery: Some(Delivery { voice: 0, speed: 1.0 }), ..Reply::default() };
+    let reply = Completion { tools, delivery: Some(Delivery { voice: 0, speed: 1.0 }), ..Completion::default() };
     let events =
         deltas.iter().map(|delta| format!(": ping\r\n\r\ndata:{}\r\n\r\n", json!({"choices": [{"delta": delta}]})));
     let (text, mut stream) = (events.collect::<String>() + end, Stream::new(&reply, false));
     let pushed = text.as_bytes().chunks(size).try_for_each(|bytes| stream.push(bytes).map(drop));
     pushed.and_then(|()| stream.finish()).map_err(|failure| failure.cause)?;
-    let spell = |product| match product {
-        Product::Call(CallPiece::Name(name)) => format!("|{name}|"),
-        Product::Token(text) | Product::Call(CallPiece::Arguments(text)) => text,
-        _ => panic!(),
+    let spell = |piece| match piece {
+        Piece::Call(CallPiece::Name(name)) => format!("|{name}|"),
+        Piece::Words(text) | Piece::Call(CallPiece::Arguments(text)) => text,
     };
-    Ok(stream.products.into_iter().map(spell).collect())
+    Ok(stream.pieces.into_iter().map(spell).collect())
 }
 
 fn call(index: u32, id: Option<&str>, name: Option<&str>, arguments: &str) -> Value {

@@ -65,21 +65,18 @@ impl Record {
         } else if kind == "response.done" && !["completed", "cancelled"].contains(&status(event)) {
             return Err(anyhow!("a response ended as {}: {}", status(event), event["response"]["status_details"]));
         } else if kind == "response.created" {
-            let (first_text, last_audio, player, stated_audio, deficits, reported, acknowledged_ms) =
-                Default::default();
-            let (id, prompted) = (id.into(), self.last_append.take());
             self.responses.push(Response {
-                id,
+                id: id.into(),
                 is_done: false,
                 created: now,
-                prompted,
-                first_text,
-                last_audio,
-                player,
-                stated_audio,
-                deficits,
-                reported,
-                acknowledged_ms,
+                prompted: self.last_append.take(),
+                first_text: None,
+                last_audio: None,
+                player: Player::default(),
+                stated_audio: None,
+                deficits: Vec::new(),
+                reported: Value::Null,
+                acknowledged_ms: None,
             });
         }
         let index = self.responses.iter().rposition(|response| response.id == id || id.is_empty());

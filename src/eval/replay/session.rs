@@ -57,19 +57,17 @@ pub fn endpoint(server: &Server, model: &str) -> Result<Server> {
 
 impl<'a> Session<'a> {
     pub fn new(manner: &'a Manner, id: &'a str) -> Self {
-        let (record, capabilities, live_images, images, drain_timeout, close_timeout) = Default::default();
-        let (completion, next_ack) = (Completion::new(manner.has_detector()), Instant::now());
         Self {
             manner,
             id,
-            completion,
-            record,
-            capabilities,
-            next_ack,
-            live_images,
-            images,
-            drain_timeout,
-            close_timeout,
+            completion: Completion::new(manner.has_detector()),
+            record: Record::default(),
+            capabilities: Value::Null,
+            next_ack: Instant::now(),
+            live_images: VecDeque::new(),
+            images: 0,
+            drain_timeout: None,
+            close_timeout: None,
         }
     }
 

@@ -38,7 +38,9 @@ pub struct Checkpoint {
     name: String,
     source: Source,
     /// Where its weights may be kept once they are packed.
-    pub shelf: Option<PathBuf>,
+    pub weight_cache: Option<PathBuf>,
+    /// Only its `config.json` is read. Its weights are random, and its tokenizer a stand-in.
+    pub is_random: bool,
 }
 
 enum Source {
@@ -60,7 +62,12 @@ impl Checkpoint {
     fn open_with(name: &str, settings: &Settings) -> Result<Self, HubError> {
         let folder = expand_home(name);
         if folder.is_dir() {
-            return Ok(Self { name: name.into(), source: Source::Folder(folder), shelf: None });
+            return Ok(Self {
+                name: name.into(),
+                source: Source::Folder(folder),
+                weight_cache: None,
+                is_random: false,
+            });
         }
         if !is_hub_id(name) {
             return Err(HubError::Name(name.into()));
@@ -75,7 +82,12 @@ impl Checkpoint {
                 commit
             }
         };
-        Ok(Self { name: name.into(), source: Source::Hub { cache, remote, commit }, shelf: None })
+        Ok(Self {
+            name: name.into(),
+            source: Source::Hub { cache, remote, commit },
+            weight_cache: None,
+            is_random: false,
+        })
     }
 
     pub fn name(&self) -> &str {

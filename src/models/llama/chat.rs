@@ -13,13 +13,15 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 
+use crate::compute::TokenMask;
 use crate::functions::{Call, Grammars, Tool};
+use crate::models::embeddings::{Embeddings, Modality};
 use crate::models::files::read_json;
 use crate::models::hub::Checkpoint;
-use crate::models::sight::{Form, Sight};
+use crate::models::stand_in::ForcedReply;
 use crate::models::tokenizer::read_tokenizer;
 use crate::speech::HiddenSpans;
-pub use coaching::Lesson;
+pub use coaching::FewShot;
 pub use template::CallStyle;
 use template::Templates;
 
@@ -31,24 +33,24 @@ const OPEN_END: char = '\u{fdd1}';
 /// A message's role and separators, as if they were this many bytes of text.
 const MESSAGE_BYTES: usize = 24;
 
-/// How a sight stands in a prompt.
+/// How a picture or sound stands in a prompt.
 struct Marks {
     /// The type of its part of a message.
     part: &'static str,
-    /// What the template writes for that, and what the model's processor puts around the sight's own tokens.
+    /// What the template writes for that, and what the model's processor puts around the media item's own tokens.
     mark: &'static str,
     before: &'static [&'static str],
     after: &'static [&'static str],
 }
 
 impl Marks {
-    fn of(sight: &Sight) -> Self {
+    fn of(item: &Embeddings) -> Self {
         const EDGE: &str = "<fake_token_around_image>";
-        let (part, mark, before, after): (_, _, &[_], &[_]) = match sight.form {
-            Form::Strip => ("image", "<image>", &[EDGE, "<global-img>"], &[EDGE]),
-            Form::Grid(_) => ("image", "<|image_pad|>", &[], &[]),
-            Form::Sound => ("audio", "<|audio_pad|>", &[], &[]),
-            Form::Film(_) => ("video", "<|video_pad|>", &["<|audio_start|>"], &["<|audio_end|>"]),
+        let (part, mark, before, after): (_, _, &[_], &[_]) = match item.modality {
+            Modality::Image => ("image", "<image>", &[EDGE, "<global-img>"], &[EDGE]),
+            Modality::Grid(_) => ("image", "<|image_pad|>", &[], &[]),
+            Modality::Sound => ("audio", "<|audio_pad|>", &[], &[]),
+            Modality::Video(_) => ("video", "<|video_pad|>", &["<|audio_start|>"], &["<|audio_end|>"]),
         };
         Self { part, mark, before, after }
     }
@@ -58,7 +60,7 @@ impl Marks {
 pub struct Message {
     pub role: Role,
     /// Pictures and sounds, which come before the text.
-    pub sights: Vec<Sight>,
+    pub media: Vec<Embeddings>,
     pub text: String,
     /// What a message of [`Role::Tool`] is the result of.
     pub call: Option<Call>,
@@ -66,12 +68,12 @@ pub struct Message {
 
 impl Message {
     pub fn new(role: Role, text: impl Into<String>) -> Self {
-        Self { role, sights: Vec::new(), text: text.into(), call: None }
+        Self { role, media: Vec::new(), text: text.into(), call: None }
     }
 
     /// The user's pictures, and words about them.
-    pub fn showing(sights: Vec<Sight>, text: impl Into<String>) -> Self {
-        Self { sights, ..Self::new(Role::User, text) }
+    pub fn showing(media: Vec<Embeddings>, text: impl Into<String>) -> Self {
+        Self { media, ..Self::new(Role::User, text) }
     }
 
     /// What the thinker is told that a call gave.
@@ -87,7 +89,7 @@ impl Message {
     /// In bytes, with its pictures and its role counted as if they were text.
     fn size(&self) -> usize {
         let call = self.call.as_ref().map_or(0, |call| call.name.len() + call.arguments.len() + 4 * MESSAGE_BYTES);
-        self.text.len() + call + 4 * self.sights.iter().map(|sight| sight.rows).sum::<usize>() + MESSAGE_BYTES
+        self.text.len() + call + 4 * self.media.iter().map(|item| item.rows).sum::<usize>() + MESSAGE_BYTES
     }
 }
 
@@ -126,6 +128,7 @@ pub struct Chat {
     pub grammars: Arc<Grammars>,
     /// The tokens that end a reply.
     pub stops: Vec<u32>,
+    forced: Option<ForcedReply>,
 }
 
 impl Chat {
@@ -136,9 +139,13 @@ impl Chat {
         let tokenizer = Arc::new(read_tokenizer(checkpoint)?);
         let largest = tokenizer.get_vocab(true).into_values().max().unwrap_or(0);
         ensure!((largest as usize) < vocabulary, "its tokenizer has more than the model's {vocabulary} tokens");
-        let templates = Templates::load(checkpoint, &json("tokenizer_config.json")?)?;
+        let (templates, listed) = if checkpoint.is_random {
+            (Templates::stand_in(&json("config.json")?)?, Value::Null)
+        } else {
+            let templates = Templates::load(checkpoint, &json("tokenizer_config.json")?)?;
+            (templates, json("generation_config.json")?["eos_token_id"].take())
+        };
 
-        let listed = json("generation_config.json")?["eos_token_id"].take();
         let listed = listed.as_array().map_or(std::slice::from_ref(&listed), Vec::as_slice);
         let listed = listed.iter().filter_map(Value::as_u64).filter(|&id| id < vocabulary as u64).map(|id| id as u32);
         let mut stops: Vec<u32> = listed.chain(tokenizer.token_to_id(&templates.eos)).collect();
@@ -151,7 +158,13 @@ impl Chat {
         let tags = HiddenSpans::tags().filter_map(|tag| Some((tokenizer.token_to_id(tag)?, tag))).collect();
         let call_style = templates.call_style();
         let grammars = Grammars::new(Arc::clone(&tokenizer), vocabulary, stops[0], call_style.closing()).into();
-        Ok(Self { tokenizer, templates, control_tokens, tags, call_style, grammars, stops })
+        let forced = checkpoint.is_random.then(|| ForcedReply::new(&tokenizer, vocabulary));
+        Ok(Self { tokenizer, templates, control_tokens, tags, call_style, grammars, stops, forced })
+    }
+
+    /// With random weights, the tokens that may follow the first `written` of a reply. They make it three sentences.
+    pub fn forced(&self, written: usize) -> Option<&TokenMask> {
+        self.forced.as_ref().map(|forced| forced.mask(written))
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, PromptError> {
@@ -211,7 +224,7 @@ impl Chat {
         let is_question = |message: &Message| matches!(message.role, Role::User | Role::Tool);
         let question = turns.iter().rposition(|message| !is_question(message)).map_or(0, |before| before + 1);
         let last = (question..turns.len())
-            .rfind(|&at| !turns[at].sights.iter().all(Sight::is_sound))
+            .rfind(|&at| !turns[at].media.iter().all(Embeddings::is_sound))
             .or(turns.iter().rposition(|message| message.role == Role::User).filter(|_| question < turns.len()))
             .unwrap_or(turns.len().saturating_sub(1));
         let (mut dropped, mut next_cut) = (0, 0);
@@ -235,24 +248,23 @@ impl Chat {
         Err(PromptError::TooLong(budget))
     }
 
-    /// Puts each sight's own tokens in place of its mark.
+    /// Puts each media item's own tokens in place of its mark.
     fn show<'a>(&self, tokens: Vec<u32>, messages: impl Iterator<Item = &'a Message>) -> Result<Vec<u32>, PromptError> {
-        let mut sights = messages.flat_map(|message| &message.sights).peekable();
+        let mut media = messages.flat_map(|message| &message.media).peekable();
         let mut shown = Vec::with_capacity(tokens.len());
         let find = |names: &[&str]| -> Result<Vec<u32>, PromptError> {
             names.iter().map(|name| self.tokenizer.token_to_id(name).ok_or(PromptError::Blind)).collect()
         };
         for token in tokens {
-            match sights.next_if(|sight| self.tokenizer.token_to_id(Marks::of(sight).mark) == Some(token)) {
-                Some(sight) => {
-                    let Marks { before, after, .. } = Marks::of(sight);
-                    shown
-                        .extend(find(before)?.into_iter().chain(repeat_n(sight.token, sight.rows)).chain(find(after)?));
+            match media.next_if(|item| self.tokenizer.token_to_id(Marks::of(item).mark) == Some(token)) {
+                Some(item) => {
+                    let Marks { before, after, .. } = Marks::of(item);
+                    shown.extend(find(before)?.into_iter().chain(repeat_n(item.token, item.rows)).chain(find(after)?));
                 }
                 None => shown.push(token),
             }
         }
-        sights.next().map_or(Ok(shown), |_| Err(PromptError::Blind))
+        media.next().map_or(Ok(shown), |_| Err(PromptError::Blind))
     }
 
     fn render<'a>(
@@ -275,8 +287,8 @@ impl Chat {
             let role = if told.is_some() { Role::User } else { message.role };
             let mut texts =
                 turns.pop_if(|(last, ..)| *last == role).map_or_else(|| vec![String::new()], |(_, texts, _)| texts);
-            texts.extend(message.sights.iter().map(|_| String::new()));
-            parts.extend(message.sights.iter().map(|sight| Marks::of(sight).part));
+            texts.extend(message.media.iter().map(|_| String::new()));
+            parts.extend(message.media.iter().map(|item| Marks::of(item).part));
             let last = texts.len() - 1;
             if !texts[last].is_empty() {
                 texts[last].push(if role == Role::System || told.is_some() || follows_result { '\n' } else { ' ' });
@@ -337,7 +349,7 @@ impl Chat {
     }
 }
 
-/// A string, as every template takes it, unless there are sights. `kinds` names those in turn.
+/// A string, as every template takes it, unless there are media. `kinds` names those in turn.
 fn content<'a>(texts: &[String], kinds: &mut impl Iterator<Item = &'a str>) -> Value {
     if let [text] = texts {
         return text.as_str().into();

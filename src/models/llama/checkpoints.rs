@@ -4,13 +4,16 @@
 use serde_json::{Value, json};
 
 use super::*;
+use crate::compute::Layout;
 use crate::compute::twins::{distance, random_tensor, values};
 use crate::compute::{Attention, Cpu, PAGE_TOKENS, PageTable, Pages, Reference, allocations};
 use crate::models::files::read_json;
+use crate::models::footprint::Footprint;
 use crate::models::parity::{cpu, cuda, fixture, floats, tokens};
+use crate::models::tokens::TokenBatch;
 
 const NAMES: [&str; 4] = ["llama3", "qwen2", "qwen3", "qwen3_moe"];
-/// As a share of the largest logit. The cache is f16 on every device.
+/// As a share of the largest logit. The cache has 16 bits on every device.
 const EXACT: f32 = 2e-3;
 const HALF: f32 = 5e-3;
 /// Layers of 64 inputs average out little of int8's rounding.
@@ -18,7 +21,7 @@ const INT8: f32 = 0.1;
 
 fn open<B: Backend>(b: &mut B, name: &str, precision: Precision) -> (Llama<B>, Vec<u32>) {
     let folder = fixture(&format!("checkpoints/{name}"));
-    let llama = Llama::load(b, &Checkpoint::open(folder.to_str().unwrap()).unwrap(), precision, 128).unwrap();
+    let llama = Llama::load(b, &Checkpoint::open(folder.to_str().unwrap()).unwrap(), precision).unwrap();
     (llama, tokens(&read_json::<Value>(&folder.join("expected.json")).unwrap()["tokens"]))
 }
 
@@ -27,7 +30,7 @@ fn logits<B: Backend>(b: &mut B, llama: &Llama<B>, sequences: &[&[u32]]) -> Vec<
     let (mut kv, mut pages, mut scratch) = (b.kv(llama.kv_shape(), 8), Pages::new(8), Scratch::default());
     let mut tables: Vec<(PageTable, Vec<f32>)> = sequences.iter().map(|_| Default::default()).collect();
     for left in [12, 3, 2, 1, 0] {
-        let mut step = Step::default();
+        let mut step = TokenBatch::default();
         for ((table, _), tokens) in tables.iter_mut().zip(sequences) {
             let rows = tokens.len() - left - table.len();
             pages.extend(table, rows, |_, _| {}).unwrap();
@@ -41,7 +44,7 @@ fn logits<B: Backend>(b: &mut B, llama: &Llama<B>, sequences: &[&[u32]]) -> Vec<
             own.extend(&all[span.rows.start * width..span.rows.end * width]);
         }
     }
-    b.rest().unwrap();
+    b.synchronize().unwrap();
     tables.into_iter().map(|(_, logits)| logits).collect()
 }
 
@@ -92,7 +95,7 @@ fn a_decode_step_through_experts_allocates_nothing() {
     let b = &mut cpu();
     let (llama, tokens) = open(b, "qwen3_moe", Precision::Int8);
     let (mut kv, mut pages, mut table) = (b.kv(llama.kv_shape(), 4), Pages::new(4), PageTable::with_capacity(128));
-    let (mut step, mut scratch) = (Step::default(), Scratch::default());
+    let (mut step, mut scratch) = (TokenBatch::default(), Scratch::default());
     let mut decode = |token: &u32| {
         pages.extend(&mut table, 1, |_, _| {}).unwrap();
         step.clear();
@@ -145,7 +148,7 @@ fn assert_far_pages_work<B: Backend>(b: &mut B) {
     };
     let expected = [2, 1].map(|seed| run(&tables[0], seed, true));
     assert!([run(&tables[2], 2, true), run(&tables[0], 1, false)] == expected && expected[0] != expected[1]);
-    b.rest().unwrap();
+    b.synchronize().unwrap();
 }
 
 #[test]

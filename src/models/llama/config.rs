@@ -82,8 +82,8 @@ pub struct Config {
     pub norms_heads: bool,
     /// What each half of a layer adds is scaled by channel.
     pub scales_layers: bool,
-    /// A talker is given the hidden states of sights after this many layers.
-    pub tap: Option<usize>,
+    /// A talker is given the hidden states of media after this many layers.
+    pub hidden_state_layer: Option<usize>,
     pub positions: usize,
     pub epsilon: f32,
     pub rotary: Rotary,
@@ -111,10 +111,7 @@ impl Config {
             "qwen3" | "qwen3_moe" => (json, "model", true),
             "smolvlm" | "idefics3" => (&json["text_config"], "model.text_model", false),
             "qwen3_omni_moe" => (&json["thinker_config"]["text_config"], "thinker.model", true),
-            other => bail!(
-                "its model_type is {other:?}, and a thinker must be llama, qwen2, qwen3, qwen3_moe, qwen3_omni_moe, \
-                 smolvlm or idefics3"
-            ),
+            other => bail!("its model_type is {other:?}, which is no Llama"),
         };
         ensure!(
             json["quantization_config"].is_null(),
@@ -123,9 +120,12 @@ impl Config {
         );
         let head = if prefix == "thinker.model" { "thinker.lm_head" } else { "lm_head" };
         let (head, decoder) = ((json["tie_word_embeddings"] != true).then_some(head), Self::of_decoder(text, prefix)?);
-        let tap = json["talker_config"]["accept_hidden_layer"].as_u64().map(|layers| layers as usize);
-        ensure!(tap.is_none_or(|tap| (1..decoder.layers).contains(&tap)), "accept_hidden_layer is out of range");
-        Ok(Self { head, norms_heads, tap, ..decoder })
+        let hidden_state_layer = json["talker_config"]["accept_hidden_layer"].as_u64().map(|layers| layers as usize);
+        ensure!(
+            hidden_state_layer.is_none_or(|hidden_state_layer| (1..decoder.layers).contains(&hidden_state_layer)),
+            "accept_hidden_layer is out of range"
+        );
+        Ok(Self { head, norms_heads, hidden_state_layer, ..decoder })
     }
 
     /// With no head, and no norms of heads, which a config does not mention.
@@ -156,7 +156,7 @@ impl Config {
             head_dim,
             norms_heads: false,
             scales_layers: false,
-            tap: None,
+            hidden_state_layer: None,
             positions: written.max_position_embeddings,
             epsilon: written.rms_norm_eps,
             rotary: Rotary::new(head_dim, theta, rope)?,

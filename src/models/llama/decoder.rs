@@ -1,12 +1,13 @@
 //! The layers of a decoder, between its embeddings and its head.
 
 use anyhow::Result;
+use derive_where::derive_where;
 
 use super::Config;
 use super::config::Experts;
 use crate::compute::{Activation, Attention, Backend, Layout, Merge, Mixture, Norm, Precision, Weights};
+use crate::models::embeddings::Position;
 use crate::models::files::Tensors;
-use crate::models::sight::Position;
 
 pub struct Decoder<B: Backend> {
     pub config: Config,
@@ -29,6 +30,7 @@ enum Mlp<B: Backend> {
 }
 
 /// The memory of a pass through the layers.
+#[derive_where(Default)]
 pub struct Pass<B: Backend> {
     /// The input, with a row for each token.
     pub x: B::Tensor,
@@ -38,41 +40,10 @@ pub struct Pass<B: Backend> {
     wanted: B::Indices,
     wants_any: bool,
     batch: B::Batch,
-    /// What the rows attend to, if that is not the sequence which they end.
-    seen: B::Batch,
-    sees_another: bool,
     angles: Vec<f32>,
     rotary: B::Tensor,
     wide: B::Tensor,
     attended: B::Tensor,
-}
-
-impl<B: Backend> Default for Pass<B> {
-    fn default() -> Self {
-        let (wanted, batch, seen, angles, [x, out, normed, rotary, wide, attended]) = Default::default();
-        Self {
-            x,
-            out,
-            normed,
-            wanted,
-            wants_any: false,
-            batch,
-            seen,
-            sees_another: false,
-            angles,
-            rotary,
-            wide,
-            attended,
-        }
-    }
-}
-
-impl<B: Backend> Pass<B> {
-    /// Has the pass that was last prepared attend to other slots of the cache than those before its rows.
-    pub fn attend_to(&mut self, b: &mut B, layout: &Layout) {
-        b.write_batch(layout, &mut self.seen);
-        self.sees_another = true;
-    }
 }
 
 impl<B: Backend> Decoder<B> {
@@ -83,7 +54,7 @@ impl<B: Backend> Decoder<B> {
         Ok(Self { config, layers, norm })
     }
 
-    /// Tells the device of the next pass. This cannot be part of a repeated step.
+    /// Tells the device of the next pass. This cannot be part of a graph.
     pub fn prepare(
         &self,
         b: &mut B,
@@ -97,7 +68,7 @@ impl<B: Backend> Decoder<B> {
         b.write(&s.angles, self.config.head_dim, &mut s.rotary);
         b.write_batch(layout, &mut s.batch);
         b.write_indices(wanted, &mut s.wanted);
-        (s.wants_any, s.sees_another) = (!wanted.is_empty(), false);
+        s.wants_any = !wanted.is_empty();
     }
 
     /// Adds the rows to their sequences' pages. `between` is given the rows between each two layers, and how many
@@ -124,7 +95,7 @@ impl<B: Backend> Decoder<B> {
                 return;
             }
             let attention = Attention { layer: index, heads: self.config.heads, causal: true, relative: None };
-            b.attend(&s.wide, &attention, if s.sees_another { &s.seen } else { &s.batch }, kv, &mut s.attended);
+            b.attend(&s.wide, &attention, &s.batch, kv, &mut s.attended);
             b.linear(&s.attended, &layer.out, x, Merge::ADD);
             if let Some(out) = out.take_if(|_| is_last) {
                 // No later layer reads the other rows.

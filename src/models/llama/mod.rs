@@ -5,23 +5,23 @@ mod chat;
 mod checkpoints;
 mod config;
 mod decoder;
+mod entry;
 mod rotary;
 #[cfg(test)]
 mod tests;
 
-use std::ops::Range;
-use std::sync::Arc;
-
-use anyhow::{Result, ensure};
+use anyhow::Result;
+use derive_where::derive_where;
 
 use super::files::Tensors;
-use super::footprint::Footprint;
 use super::hub::Checkpoint;
-use super::sight::{self, Position, Sight};
-use crate::compute::{Activation, Backend, KvShape, Layout, Precision};
-pub use chat::{CallStyle, Chat, Detokenizer, Lesson, Message, PromptError, Role};
+use super::roles::{self, HiddenStates};
+use super::tokens::TokenBatch;
+use crate::compute::{Activation, Backend, KvShape, Precision};
+pub use chat::{CallStyle, Chat, Detokenizer, FewShot, Message, PromptError, Role};
 pub use config::Config;
 pub(super) use decoder::{Decoder, Pass};
+pub use entry::Entry;
 
 pub struct Llama<B: Backend> {
     pub config: Config,
@@ -31,92 +31,20 @@ pub struct Llama<B: Backend> {
     head: Option<B::Matrix>,
 }
 
-/// The new tokens of several sequences.
-#[derive(Default)]
-pub struct Step {
-    pub tokens: Vec<u32>,
-    pub layout: Layout,
-    /// The rows whose logits are wanted.
-    pub wanted: Vec<u32>,
-    /// The rows that are parts of sights, in runs: where each starts, and which rows of its sight it is.
-    shown: Vec<(usize, Sight, Range<usize>)>,
-    /// The rows of sequences that have sights, whose positions may not be their places in the sequence.
-    moved: Vec<(usize, Position)>,
-}
-
-impl Step {
-    pub fn clear(&mut self) {
-        self.tokens.clear();
-        self.layout.clear();
-        self.wanted.clear();
-        self.shown.clear();
-        self.moved.clear();
-    }
-
-    /// Adds the last `rows` tokens of a sequence, whose pictures and sounds are among `sights`.
-    pub fn push(&mut self, tokens: &[u32], rows: usize, sights: &[Sight]) {
-        let mut position = tokens.len() - rows;
-        if !sights.is_empty() {
-            self.moved.extend((self.tokens.len()..).zip(sight::positions(tokens, sights).skip(position)));
-        }
-        for run in tokens[position..].chunk_by(|a, b| a == b) {
-            match sights.iter().find(|sight| sight.token == run[0]) {
-                Some(sight) => {
-                    let first = tokens[..position].iter().rev().take_while(|&&token| token == sight.token).count();
-                    self.shown.push((self.tokens.len(), sight.clone(), first..first + run.len()));
-                    self.tokens.extend(run.iter().map(|_| 0));
-                }
-                None => self.tokens.extend(run),
-            }
-            position += run.len();
-        }
-    }
-
-    fn positions(&self) -> impl Iterator<Item = Position> {
-        let mut moved = self.moved.iter().peekable();
-        let places = self.layout.spans().iter().flat_map(|span| span.rows.clone().map(|row| (row, span.position(row))));
-        places.map(move |(row, place)| moved.next_if(|(own, _)| *own == row).map_or([place as f32; 3], |(_, own)| *own))
-    }
-
-    /// Each row of a sight, with what the sight has for it.
-    fn shown_rows(&self) -> impl Iterator<Item = (usize, &[f32])> {
-        self.shown.iter().flat_map(|(first, sight, rows)| (*first..).zip(rows.clone().map(|row| sight.row(row))))
-    }
-}
-
+#[derive_where(Default)]
 pub struct Scratch<B: Backend> {
     tokens: B::Indices,
     pass: Pass<B>,
-    /// One row for each of [`Step::wanted`].
+    /// One row for each of [`TokenBatch::wanted`].
     pub logits: B::Tensor,
-    /// For a talker: each row of the step that is part of a sight, with its hidden state.
-    pub states: Vec<(usize, Arc<[f32]>)>,
-}
-
-impl<B: Backend> Default for Scratch<B> {
-    fn default() -> Self {
-        Self { tokens: Default::default(), pass: Pass::default(), logits: Default::default(), states: Vec::new() }
-    }
+    /// For a talker: the rows that are media, and their hidden states.
+    media_rows: B::Indices,
+    states: B::Tensor,
 }
 
 impl<B: Backend> Llama<B> {
-    /// Refuses a model that cannot run on this device, from its config alone. `context` is the length of the longest
-    /// sequence that it will run.
-    pub fn check(b: &B, checkpoint: &Checkpoint, precision: Precision, context: usize) -> Result<Config> {
-        let config = Config::read(checkpoint)?;
-        ensure!(
-            context <= config.positions,
-            "its context is {} tokens, and {context} were asked for",
-            config.positions
-        );
-        let weights = Footprint::of(|b, tensors| Llama::new(b, config.clone(), tensors, precision))?;
-        weights.with_cache(config.kv_shape(), context).ensure_room(b)?;
-        Ok(config)
-    }
-
-    pub fn load(b: &mut B, checkpoint: &Checkpoint, precision: Precision, context: usize) -> Result<Self> {
-        let config = Self::check(b, checkpoint, precision, context)?;
-        Self::new(b, config, &Tensors::open(checkpoint)?, precision)
+    pub fn load(b: &mut B, checkpoint: &Checkpoint, precision: Precision) -> Result<Self> {
+        Self::new(b, Config::read(checkpoint)?, &Tensors::open(checkpoint)?, precision)
     }
 
     pub fn new(b: &mut B, config: Config, tensors: &Tensors, precision: Precision) -> Result<Self> {
@@ -133,24 +61,23 @@ impl<B: Backend> Llama<B> {
     }
 
     /// Adds the step's tokens to their sequences' pages, and leaves the wanted logits in the scratch.
-    pub fn forward(&self, b: &mut B, step: &Step, kv: &mut B::Kv, s: &mut Scratch<B>) {
-        let (Scratch { tokens, pass, logits, states }, width) = (s, self.config.width);
-        states.clear();
+    pub fn forward(&self, b: &mut B, step: &TokenBatch, kv: &mut B::Kv, s: &mut Scratch<B>) {
+        let (Scratch { tokens, pass, logits, media_rows, states }, width) = (s, self.config.width);
         self.decoder.prepare(b, &step.layout, step.positions(), &step.wanted, pass);
         b.write_indices(&step.tokens, tokens);
-        b.repeated(step.layout.only_decodes() && step.shown.is_empty(), |b| {
+        b.graph(step.layout.only_decodes() && step.media.is_empty(), |b| {
             b.embed(&self.embeddings, tokens, &mut pass.x);
-            for (first, sight, rows) in &step.shown {
-                let values: Vec<f32> = rows.clone().flat_map(|row| &sight.row(row)[..width]).copied().collect();
+            for (first, item, rows) in &step.media {
+                let values: Vec<f32> = rows.clone().flat_map(|row| &item.row(row)[..width]).copied().collect();
                 b.overwrite(&values, *first, &mut pass.x);
             }
             self.decoder.run(b, kv, pass, |b, layers, x| {
-                if self.config.tap == Some(layers) && !step.shown.is_empty() {
-                    let mut all = Vec::new();
-                    b.read(x, &mut all);
-                    states.extend(step.shown_rows().map(|(row, _)| (row, all[row * width..][..width].into())));
+                if self.config.hidden_state_layer == Some(layers) && !step.media.is_empty() {
+                    b.write_indices(&Vec::from_iter(step.media_rows().map(|(row, _)| row as u32)), media_rows);
+                    b.gather(x, media_rows, states, false);
+                    b.begin_read(states);
                 }
-                self.deepen(b, step, layers, x);
+                self.add_deepstack(b, step, layers, x);
             });
             if !step.wanted.is_empty() {
                 let head = self.head.as_ref().unwrap_or(&self.embeddings);
@@ -159,10 +86,10 @@ impl<B: Backend> Llama<B> {
         });
     }
 
-    /// Adds to the rows of each sight whatever it has for after this many layers.
-    fn deepen(&self, b: &mut B, step: &Step, layers: usize, x: &mut B::Tensor) {
+    /// Adds to the rows of each media item whatever it has for after this many layers.
+    fn add_deepstack(&self, b: &mut B, step: &TokenBatch, layers: usize, x: &mut B::Tensor) {
         let width = self.config.width;
-        let additions = step.shown_rows().filter_map(|(row, values)| Some((row, values.chunks(width).nth(layers)?)));
+        let additions = step.media_rows().filter_map(|(row, values)| Some((row, values.chunks(width).nth(layers)?)));
         let mut additions = additions.peekable();
         if additions.peek().is_none() {
             return;
@@ -176,5 +103,34 @@ impl<B: Backend> Llama<B> {
         let table = b.tensor(&values, width);
         b.write_indices(&sources, &mut indices);
         b.gather(&table, &indices, x, true);
+    }
+}
+
+impl<B: Backend> roles::Decoder<B> for Llama<B> {
+    type Scratch = Scratch<B>;
+
+    fn kv_shape(&self) -> KvShape {
+        self.config.kv_shape()
+    }
+
+    fn vocabulary(&self) -> usize {
+        self.config.vocabulary
+    }
+
+    fn feeds_talker(&self) -> bool {
+        self.config.hidden_state_layer.is_some()
+    }
+
+    fn forward<'a>(&self, b: &mut B, batch: &TokenBatch, kv: &mut B::Kv, s: &'a mut Scratch<B>) -> &'a B::Tensor {
+        Llama::forward(self, b, batch, kv, s);
+        &s.logits
+    }
+
+    fn hidden_states(&self, b: &mut B, batch: &TokenBatch, s: &Scratch<B>) -> HiddenStates {
+        let mut values = Vec::new();
+        if self.config.hidden_state_layer.is_some() && !batch.media.is_empty() {
+            b.finish_read(&s.states, &mut values);
+        }
+        batch.media_rows().zip(values.chunks(self.config.width)).map(|((row, _), state)| (row, state.into())).collect()
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::models::sight::Position;
+use crate::models::embeddings::Position;
 
 #[derive(Clone, Debug)]
 pub struct Rotary {

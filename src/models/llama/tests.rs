@@ -1,6 +1,8 @@
 use super::*;
-use crate::compute::{Cpu, PageTable, Pages, Pick, allocations};
+use crate::compute::{Cpu, PageTable, Pages, Samples, SamplingParams, allocations};
+use crate::models::embeddings::Embeddings;
 use crate::models::parity::{cpu, distance, fixture, recorded, tokens};
+use crate::models::tokens::TokenBatch;
 
 const SMALL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
@@ -11,16 +13,16 @@ struct Reader {
     kv: <Cpu as Backend>::Kv,
     pages: Pages,
     table: PageTable,
-    step: Step,
+    step: TokenBatch,
     scratch: Scratch<Cpu>,
 }
 
 impl Reader {
     fn new(name: &str, precision: Precision) -> Self {
         let mut cpu = cpu();
-        let llama = Llama::load(&mut cpu, &Checkpoint::open(name).unwrap(), precision, 1024).unwrap();
+        let llama = Llama::load(&mut cpu, &Checkpoint::open(name).unwrap(), precision).unwrap();
         let (kv, table) = (cpu.kv(llama.kv_shape(), 32), PageTable::with_capacity(1024));
-        Self { cpu, llama, kv, pages: Pages::new(32), table, step: Step::default(), scratch: Scratch::default() }
+        Self { cpu, llama, kv, pages: Pages::new(32), table, step: TokenBatch::default(), scratch: Scratch::default() }
     }
 
     fn read(&mut self, tokens: &[u32], wanted: impl IntoIterator<Item = u32>) {
@@ -55,10 +57,10 @@ fn prompts_logits_and_replies_equal_those_of_transformers() {
         let distance = distance(&mut reader.cpu, &reader.scratch.logits, 0, &expected["first"]);
         assert!(distance < 0.02, "{name}: {distance}");
 
-        let (mut picked, mut detokenizer, mut text) = (Vec::new(), Detokenizer::default(), String::new());
+        let (mut sampled, mut detokenizer, mut text) = (Samples::default(), Detokenizer::default(), String::new());
         for token in tokens(&expected["reply"]) {
-            reader.cpu.pick(&reader.scratch.logits, [Pick::default()].into_iter(), &mut picked);
-            assert_eq!(picked[0].token, token, "{name}");
+            reader.cpu.sample(&reader.scratch.logits, [SamplingParams::default()].into_iter(), &mut sampled);
+            assert_eq!(sampled[0].token, token, "{name}");
             text += &detokenizer.push(&chat, token);
             reader.read(&[token], [0]);
         }
@@ -72,12 +74,11 @@ fn int8_costs_under_one_percent_of_perplexity() {
     let name = std::env::var("ANTIPHON_TEST_THINKER").unwrap_or("HuggingFaceTB/SmolVLM2-256M-Video-Instruct".into());
     let text = chat(&name).encode(&std::fs::read_to_string(fixture("prose.txt")).unwrap()).unwrap();
     let [exact, rounded] = [Precision::F32, Precision::Int8].map(|precision| {
-        let (mut reader, mut total, mut log_prob) = (Reader::new(&name, precision), 0.0, Vec::new());
+        let (mut reader, mut total) = (Reader::new(&name, precision), 0.0);
         for (given, next) in text[..text.len() - 1].chunks(64).zip(text[1..].chunks(64)) {
             reader.read(given, 0..given.len() as u32);
             for (row, &token) in next.iter().enumerate() {
-                reader.cpu.log_probs(&reader.scratch.logits, row, &[token], &mut log_prob);
-                total -= log_prob[0];
+                total -= crate::models::parity::log_probs(&mut reader.cpu, &reader.scratch.logits, row, &[token])[0];
             }
         }
         (total / (text.len() - 1) as f32).exp()
@@ -88,14 +89,15 @@ fn int8_costs_under_one_percent_of_perplexity() {
 
 #[test]
 fn a_decode_step_allocates_nothing() {
-    let (mut reader, mut picked) = (Reader::new(SMALL, Precision::Int8), Vec::with_capacity(1));
+    let (mut reader, mut sampled) = (Reader::new(SMALL, Precision::Int8), Samples::default());
     reader.read(&[1, 2, 3], [2]);
+    reader.cpu.sample(&reader.scratch.logits, [SamplingParams::default()].into_iter(), &mut sampled);
     reader.read(&[4], [0]);
     // Far enough to take new pages.
     let count = allocations::during(|| {
         for _ in 0..70 {
-            reader.cpu.pick(&reader.scratch.logits, [Pick::default()].into_iter(), &mut picked);
-            reader.read(&[picked[0].token], [0]);
+            reader.cpu.sample(&reader.scratch.logits, [SamplingParams::default()].into_iter(), &mut sampled);
+            reader.read(&[sampled[0].token], [0]);
         }
     });
     assert_eq!(count, 0);
@@ -113,11 +115,11 @@ fn a_caller_cannot_write_control_tokens() {
 
 #[test]
 fn a_question_keeps_its_pictures_or_is_refused() {
-    let (chat, sight) = (chat("HuggingFaceTB/SmolVLM2-256M-Video-Instruct"), Sight::new(vec![0.0; 64], 64));
+    let (chat, seen) = (chat("HuggingFaceTB/SmolVLM2-256M-Video-Instruct"), Embeddings::new(vec![0.0; 64], 64));
     let history = [Message::new(Role::User, "Hello."), Message::new(Role::Assistant, "Good morning to you.")];
-    let question = [Message::showing(vec![sight.clone()], ""), Message::new(Role::User, "What is this?")];
+    let question = [Message::showing(vec![seen.clone()], ""), Message::new(Role::User, "What is this?")];
     let messages = [history, question].concat();
-    assert!(chat.prompt(&messages, 85).unwrap().contains(&sight.token));
+    assert!(chat.prompt(&messages, 85).unwrap().contains(&seen.token));
     assert!(matches!(chat.prompt(&messages, 60), Err(PromptError::TooLong(60))));
 }
 

@@ -1,23 +1,34 @@
 //! The audio encoder. Convolutions shrink each second of spectrogram to 13 tokens, which then attend to one another
 //! within windows of a few seconds.
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::{ensure_in_range, section};
-use crate::compute::{
-    Activation, Attention, Backend, KvShape, Layout, Merge, Norm, PAGE_TOKENS, PageTable, Precision, Shape, Weights,
-};
+use crate::compute::{Activation, Backend, Merge, Norm, Precision, Shape, Weights};
 use crate::media::Mel;
-use crate::models::encoder::{self, FeedForward, SelfAttention, Stack};
+use crate::models::embeddings::{Embeddings, Modality};
+use crate::models::encoder::{
+    Embedder, Encoder, FLOAT_COST, FeedForward, Layer, MediaEncoder, Outline, Part, Piece, Scratch, SelfAttention,
+    Stack, Tile,
+};
+use crate::models::error::ModelError;
 use crate::models::files::{Tensors, conv_weights};
-use crate::models::sight::{Form, Sight};
+use crate::models::roles;
+
+pub type AudioEncoder<B> = MediaEncoder<Tower<B>>;
 
 const PREFIX: &str = "thinker.audio_tower";
 const EPSILON: f32 = 1e-5;
 /// The samples of one frame of the spectrogram.
 const HOP: usize = 160;
+/// At full size, the convolutions of each take over 100 MB of scratch memory.
+const MAX_WINDOWS: usize = 16;
+/// The place that a convolution reads outside its input.
+const PADDING: u32 = u32::MAX;
 
 #[derive(Deserialize)]
 struct Config {
@@ -35,38 +46,45 @@ struct Config {
     output_dim: usize,
 }
 
-pub struct AudioEncoder<B: Backend> {
+pub struct Tower<B: Backend> {
     config: Config,
+    outline: Outline,
     mel: Mel,
     /// Each reads a square of three by three.
     convs: [B::Matrix; 3],
     flatten: B::Matrix,
     positions: B::Tensor,
-    layers: Vec<(SelfAttention<B>, FeedForward<B>)>,
+    layers: Vec<Layer<B>>,
     norm: Norm<B::Tensor>,
     widen: B::Matrix,
     project: B::Matrix,
 }
 
-/// A recording on its way through the encoder.
-pub struct Encoding<B: Backend> {
-    features: Vec<f32>,
-    /// The frames that have been through the convolutions.
-    read: usize,
-    /// The tokens of the window that is being filled.
-    window: Vec<f32>,
-    x: B::Tensor,
-    batch: B::Batch,
-    /// The next for the window, once it is full.
-    layer: Option<usize>,
-    made: Vec<f32>,
+/// What the convolutions take at once: a second or so.
+pub struct Chunk {
+    /// The nine values that each output of the first convolution reads.
+    unfolded: Vec<f32>,
+    /// The [`squares`] of the second and the third.
+    squares: [Vec<u32>; 2],
+    /// Those of its padding do not count.
+    tokens: usize,
 }
 
-pub struct Scratch<B: Backend> {
-    layer: encoder::Scratch<B>,
-    kv: B::Kv,
-    squares: B::Indices,
-    values: Vec<f32>,
+impl Chunk {
+    /// `times` frames long with its padding.
+    fn new(features: &[f32], times: usize, pitches: usize) -> Self {
+        let value = |place: u32| features.get(place as usize).copied().unwrap_or(0.0);
+        Self {
+            unfolded: squares(times, pitches).into_iter().map(value).collect(),
+            squares: [2, 4].map(|factor| squares(times.div_ceil(factor), pitches.div_ceil(factor))),
+            tokens: shrunk(features.len() / pitches),
+        }
+    }
+
+    /// The outputs of one of the convolutions.
+    fn outputs(&self, conv: usize) -> usize {
+        conv.checked_sub(1).map_or(self.unfolded.len(), |later| self.squares[later].len()) / 9
+    }
 }
 
 /// After the three convolutions, each of which halves it.
@@ -74,17 +92,16 @@ fn shrunk(length: usize) -> usize {
     length.div_ceil(8)
 }
 
-/// The nine places that each output reads, by time and then by pitch. Those outside read the place after the last,
-/// and so does one further output, to be that place for the next convolution.
+/// The nine places that each output reads, by time and then by pitch.
 fn squares(times: usize, pitches: usize) -> Vec<u32> {
     let outputs = (0..times).step_by(2).flat_map(|time| (0..pitches).step_by(2).map(move |pitch| (time, pitch)));
     let read = outputs.flat_map(|(time, pitch)| {
         (0..9).map(move |tap| {
             let (time, pitch) = ((time + tap % 3).wrapping_sub(1), (pitch + tap / 3).wrapping_sub(1));
-            if time < times && pitch < pitches { time * pitches + pitch } else { times * pitches }
+            if time < times && pitch < pitches { (time * pitches + pitch) as u32 } else { PADDING }
         })
     });
-    read.chain([times * pitches; 9]).map(|place| place as u32).collect()
+    read.collect()
 }
 
 impl<B: Backend> AudioEncoder<B> {
@@ -132,34 +149,38 @@ impl<B: Backend> AudioEncoder<B> {
             ))
         };
         let layers = (0..config.encoder_layers).map(&mut layer).collect::<Result<_>>()?;
-        Ok(Self {
+        let chunk_tokens = shrunk(2 * n_window);
+        // For each token, the second convolution has about four outputs for each of the third's.
+        let stem_cost = 2 * inputs * (5 * 9 * channels * FLOAT_COST + width);
+        Ok(Self(Tower {
+            outline: Outline {
+                width,
+                hidden,
+                heads,
+                granule: chunk_tokens,
+                stem_cost,
+                splits_stem: true,
+                outputs: vec![config.encoder_layers - 1],
+                output_cost: 2 * width * (width + thinker),
+                is_read: true,
+                max_windows: MAX_WINDOWS,
+            },
             mel: Mel::new(bins),
             convs,
             flatten,
-            positions: b.tensor(&sinusoids(shrunk(2 * n_window), width), width),
+            positions: b.tensor(&sinusoids(chunk_tokens, width), width),
             layers,
             norm: tensors.norm(b, &name("ln_post"), width, EPSILON)?,
             widen: tensors.joined(b, &[(name("proj1"), width)], width, Activation::Gelu, precision)?,
             project: tensors.joined(b, &[(name("proj2"), thinker)], width, Activation::None, precision)?,
             config,
-        })
+        }))
     }
+}
 
-    fn chunk_frames(&self) -> usize {
-        2 * self.config.n_window
-    }
+impl<B: Backend> roles::AudioEncoder<B> for AudioEncoder<B> {}
 
-    fn window_tokens(&self) -> usize {
-        self.config.n_window_infer / self.chunk_frames() * shrunk(self.chunk_frames())
-    }
-
-    pub fn scratch(&self, b: &mut B) -> Scratch<B> {
-        let heads = self.config.encoder_attention_heads;
-        let shape = KvShape { layers: 1, heads, head_dim: self.config.d_model / heads };
-        let (layer, squares, values) = Default::default();
-        Scratch { layer, kv: b.kv(shape, self.window_tokens().div_ceil(PAGE_TOKENS)), squares, values }
-    }
-
+impl<B: Backend> Tower<B> {
     /// The spectrogram of 16 kHz samples, by frame. There is always at least one.
     pub(super) fn features(&self, samples: &[f32]) -> Vec<f32> {
         // The last frame reaches a little past the end, where the sound is mirrored.
@@ -170,68 +191,102 @@ impl<B: Backend> AudioEncoder<B> {
         features
     }
 
-    pub fn begin(&self, samples: &[f32]) -> Encoding<B> {
-        let (window, x, batch, made) = Default::default();
-        Encoding { features: self.features(samples), read: 0, window, x, batch, layer: None, made }
+    /// Leaves the outputs of the third convolution in `s.attended`, chunk after chunk, and then a spare row.
+    fn convolve(&self, b: &mut B, chunks: &[&Chunk], s: &mut Scratch<B>) {
+        let unfolded = chunks.iter().map(|chunk| &chunk.unfolded[..]).chain([&[0.0; 9][..]]);
+        b.write(&unfolded.collect::<Vec<_>>().concat(), 9, &mut s.wide);
+        b.linear(&s.wide, &self.convs[0], &mut s.attended, Merge::SET);
+        for (earlier, conv) in self.convs[1..].iter().enumerate() {
+            let (spare, mut first, mut places) = (s.attended.rows() as u32 - 1, 0, Vec::new());
+            for chunk in chunks {
+                places.extend(chunk.squares[earlier].iter().map(|place| place.saturating_add(first).min(spare)));
+                first += chunk.outputs(earlier) as u32;
+            }
+            places.extend([spare; 9]);
+            gather_padded(b, &mut s.attended, &places, &mut s.wide, false);
+            s.wide.reshape(9 * self.config.downsample_hidden_size);
+            b.linear(&s.wide, conv, &mut s.attended, Merge::SET);
+        }
+    }
+}
+
+impl<B: Backend> Embedder<B> for Tower<B> {
+    type Input = Arc<[f32]>;
+
+    fn windows(&self, samples: &Arc<[f32]>) -> Result<Vec<Vec<Chunk>>, ModelError> {
+        let Config { num_mel_bins: bins, n_window, n_window_infer, .. } = self.config;
+        let (features, chunk_frames) = (self.features(samples), 2 * n_window);
+        // The last of several chunks is padded to the length of the others.
+        let times = chunk_frames.min(features.len() / bins);
+        let window = |own: &[f32]| own.chunks(chunk_frames * bins).map(|own| Chunk::new(own, times, bins)).collect();
+        Ok(features.chunks(n_window_infer / chunk_frames * chunk_frames * bins).map(window).collect())
     }
 
-    /// Takes a chunk through the convolutions or a window through a layer, and gives the result if that was the last.
-    pub fn step(&self, b: &mut B, encoding: &mut Encoding<B>, s: &mut Scratch<B>) -> Option<Sight> {
-        let Config { d_model: width, num_mel_bins: bins, encoder_attention_heads: heads, output_dim, .. } = self.config;
-        let Encoding { features, read, window, x, batch, layer, made } = encoding;
-        let frames = features.len() / bins;
-        let Some(index) = layer.take() else {
-            let own = self.chunk_frames().min(frames - *read);
-            // The last of several chunks is padded to the length of the others.
-            self.convolve(b, &features[*read * bins..][..own * bins], self.chunk_frames().min(frames), s);
-            window.extend(&s.values[..shrunk(own) * width]);
-            *read += own;
-            if *read == frames || window.len() == self.window_tokens() * width {
-                b.write(window, width, x);
-                b.write_batch(&Layout::single(&PageTable::whole(x.rows())), batch);
-                window.clear();
-                *layer = Some(0);
-            }
-            return None;
-        };
-        let t = &mut s.layer;
-        if let Some((attention, feed_forward)) = self.layers.get(index) {
-            attention.add_to(b, x, &Attention { layer: 0, heads, causal: false, relative: None }, batch, &mut s.kv, t);
-            feed_forward.add_to(b, x, t);
-            *layer = Some(index + 1);
-            return None;
-        }
-        b.normed_linear(x, &self.norm, &mut t.normed, &self.widen, &mut t.wide);
-        b.linear(&t.wide, &self.project, &mut t.attended, Merge::SET);
-        b.read(&t.attended, &mut s.values);
-        made.extend(&s.values);
-        let rows = made.len() / output_dim;
-        (*read == frames).then(|| Sight::of(Form::Sound, std::mem::take(made), rows))
+    fn embeddings(&self, _: &Vec<Chunk>, values: Vec<f32>) -> Embeddings {
+        let rows = values.len() / self.config.output_dim;
+        Embeddings::of(Modality::Sound, values, rows)
+    }
+}
+
+impl<B: Backend> Encoder<B> for Tower<B> {
+    type Window = Vec<Chunk>;
+    type Target = ();
+
+    fn outline(&self) -> &Outline {
+        &self.outline
     }
 
-    /// Leaves the tokens of one chunk, `times` frames long with its padding, in `s.values`.
-    fn convolve(&self, b: &mut B, features: &[f32], mut times: usize, s: &mut Scratch<B>) {
-        let (mut pitches, channels) = (self.config.num_mel_bins, self.config.downsample_hidden_size);
-        let encoder::Scratch { wide: unfolded, attended: x, .. } = &mut s.layer;
-        for (index, conv) in self.convs.iter().enumerate() {
-            let places = squares(times, pitches);
-            if index == 0 {
-                let values = places.iter().map(|&place| *features.get(place as usize).unwrap_or(&0.0));
-                b.write(&values.collect::<Vec<_>>(), 9, unfolded);
-            } else {
-                b.overwrite(&vec![0.0; channels], times * pitches, x);
-                // No convolution follows the last, so it needs no further output.
-                b.write_indices(&places[..places.len() - if index == 2 { 9 } else { 0 }], &mut s.squares);
-                b.gather(x, &s.squares, unfolded, false);
-                unfolded.reshape(9 * channels);
-            }
-            b.linear(unfolded, conv, x, Merge::SET);
-            (times, pitches) = (times.div_ceil(2), pitches.div_ceil(2));
-        }
-        x.reshape(pitches * channels);
-        b.linear(x, &self.flatten, unfolded, Merge::plus(&self.positions));
-        b.read(unfolded, &mut s.values);
+    fn layers(&self) -> &[Layer<B>] {
+        &self.layers
     }
+
+    fn rows(&self, window: &Vec<Chunk>) -> usize {
+        window.iter().map(|chunk| chunk.tokens).sum()
+    }
+
+    /// Each part convolves some of the chunks, and adds them to `tile.out`, which has a row for each pitch of each token.
+    fn stem(&self, b: &mut B, pieces: &[Piece<Vec<Chunk>>], part: Part, tile: &mut Tile<B>, s: &mut Scratch<B>) {
+        let (granule, pitches) = (self.outline.granule, shrunk(self.config.num_mel_bins));
+        let chunks =
+            pieces.iter().flat_map(|own| &own.window[own.rows.start / granule..own.rows.end.div_ceil(granule)]);
+        let chunks: Vec<&Chunk> = chunks.collect();
+        let own = chunks.len() * part.index / part.count..chunks.len() * (part.index + 1) / part.count;
+        self.convolve(b, &chunks[own.clone()], s);
+        let (spare, mut first, mut places) = (s.attended.rows() - 1, 0, Vec::new());
+        for (index, chunk) in chunks.iter().enumerate() {
+            let is_own = own.contains(&index);
+            places.extend((0..chunk.tokens * pitches).map(|place| if is_own { first + place } else { spare } as u32));
+            first += if is_own { chunk.outputs(2) } else { 0 };
+        }
+        gather_padded(b, &mut s.attended, &places, &mut tile.out, part.index > 0);
+        if part.index + 1 == part.count {
+            tile.out.reshape(pitches * self.config.downsample_hidden_size);
+            b.linear(&tile.out, &self.flatten, &mut tile.x, Merge::SET);
+            b.write_indices(&Vec::from_iter(chunks.iter().flat_map(|chunk| 0..chunk.tokens as u32)), &mut s.indices);
+            b.gather(&self.positions, &s.indices, &mut tile.x, true);
+        }
+    }
+
+    fn output(
+        &self,
+        b: &mut B,
+        _: usize,
+        _: &[Piece<Vec<Chunk>>],
+        tile: &mut Tile<B>,
+        s: &mut Scratch<B>,
+        (): &mut (),
+    ) {
+        b.normed_linear(&tile.x, &self.norm, &mut s.normed, &self.widen, &mut s.wide);
+        b.linear(&s.wide, &self.project, &mut tile.out, Merge::SET);
+    }
+}
+
+/// A gather in which an index may stand for zeros, by naming the last row of `x`. That row is spare, and is cleared.
+fn gather_padded<B: Backend>(b: &mut B, x: &mut B::Tensor, rows: &[u32], out: &mut B::Tensor, accumulate: bool) {
+    let mut indices = B::Indices::default();
+    b.overwrite(&vec![0.0; x.cols()], x.rows() - 1, x);
+    b.write_indices(rows, &mut indices);
+    b.gather(x, &indices, out, accumulate);
 }
 
 /// For each position, the sines and then the cosines.

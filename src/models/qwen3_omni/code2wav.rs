@@ -1,19 +1,47 @@
-//! From frames of codes to sound, as they come: a transformer over a sliding window, and then the vocoder.
+//! From frames of codes to sound, as they come: a transformer over a sliding window, and then the vocoder. A step takes
+//! a chunk of each reply, and what later sound depends on stays on the device.
 
-use std::iter::once;
+use std::collections::VecDeque;
+use std::mem::take;
+use std::time::Duration;
 
 use anyhow::Result;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::vocoder::{self, Vocoder};
+use super::vocoder::{self, Part, Vocoder};
+use super::word_times::WordTimes;
 use super::{ensure_in_range, section};
-use crate::compute::{Activation, Backend, Layout, PAGE_TOKENS, PageTable, Precision};
+use crate::compute::{Activation, Backend, Layout, PAGE_TOKENS, PageTable, Pages, Precision};
+use crate::models::batch::{Batch, Bound, Limits, Model, Sequence, Status};
+use crate::models::error::ModelError;
 use crate::models::files::Tensors;
 use crate::models::llama::{self, Decoder, Pass};
+use crate::models::roles::{self, Speech};
 
 /// No config states it.
 pub const SAMPLE_RATE: u32 = 24_000;
+/// A worker starts with memory for this many replies, and doubles it as it needs to, up to the most.
+const FIRST_SLOTS: usize = 8;
+const MAX_SLOTS: usize = 1024;
+/// The most frames of a step, on a device that is shared and on one that is not. They bound its scratch memory too.
+const SHARED_STEP_FRAMES: usize = 8;
+const STEP_FRAMES: usize = 256;
+/// With more frames than this, steps are seldom of one size, and launches are little of their time.
+const GRAPH_FRAMES: usize = 64;
+
+/// A chunk of a reply, from the talker.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Codes {
+    /// Each has a code for every group.
+    pub frames: Vec<Vec<u32>>,
+    /// What has been written since the last chunk. It runs ahead of the sound.
+    pub text: String,
+    /// No more text will follow.
+    pub is_written: bool,
+    /// Nothing of this reply will.
+    pub is_last: bool,
+}
 
 #[derive(Deserialize)]
 struct Config {
@@ -30,21 +58,29 @@ pub struct Code2wav<B: Backend> {
     vocoder: Vocoder<B>,
 }
 
-/// One reply's sound.
-pub struct Stream<B: Backend> {
-    /// A ring of one window. Keys are stored rotated, so their order does not matter.
-    kv: B::Kv,
+#[derive(Default)]
+pub struct State {
+    /// The first always has frames left. A reply's length bounds them.
+    chunks: VecDeque<Codes>,
+    /// The first chunk's sound so far.
+    sound: Vec<f32>,
+    /// Those of this reply that have been through a step.
     frames: usize,
-    /// The transformer's output for the last frames, which later sound still depends on.
-    recent: Vec<f32>,
-    samples: usize,
+    /// The pages that the window still reaches.
+    table: PageTable,
+    slot: Option<usize>,
+    words: WordTimes,
 }
 
-pub struct Scratch<B: Backend> {
-    codes: Vec<B::Indices>,
+pub struct Memory<B: Backend> {
+    kv: B::Kv,
+    pages: Pages,
+    slots: usize,
+    free_slots: Vec<usize>,
+    codes: B::Indices,
     pass: Pass<B>,
-    values: Vec<f32>,
-    vocoder: vocoder::Scratch<B>,
+    hidden: B::Tensor,
+    vocoder: vocoder::Memory<B>,
 }
 
 impl<B: Backend> Code2wav<B> {
@@ -73,48 +109,138 @@ impl<B: Backend> Code2wav<B> {
         self.vocoder.hop()
     }
 
-    pub fn scratch(&self) -> Scratch<B> {
-        let (pass, values, vocoder) = Default::default();
-        Scratch { codes: (0..self.config.num_quantizers).map(|_| Default::default()).collect(), pass, values, vocoder }
+    /// The tokens that a cache starts with. A window's ends each fall within a page.
+    fn first_tokens(&self) -> usize {
+        FIRST_SLOTS * (self.config.sliding_window.div_ceil(PAGE_TOKENS) + 2) * PAGE_TOKENS
     }
 
-    pub fn stream(&self, b: &mut B) -> Stream<B> {
-        let kv = b.kv(self.transformer.config.kv_shape(), self.config.sliding_window.div_ceil(PAGE_TOKENS));
-        Stream { kv, frames: 0, recent: Vec::new(), samples: 0 }
-    }
-
-    /// The sound that these frames complete. The last few hundred samples of a frame also depend on the next.
-    pub fn sound(&self, b: &mut B, stream: &mut Stream<B>, frames: &[Vec<u32>], s: &mut Scratch<B>) -> Vec<f32> {
-        frames.iter().for_each(|codes| self.transform(b, stream, codes, s));
-        let width = self.transformer.config.width;
-        let first = self.vocoder.first_frame(stream.samples);
-        stream.recent.drain(..stream.recent.len() - (stream.frames - first) * width);
-        let samples = self.vocoder.sound(b, &stream.recent, stream.samples, &mut s.vocoder);
-        stream.samples += samples.len();
-        samples
-    }
-
-    fn transform(&self, b: &mut B, stream: &mut Stream<B>, codes: &[u32], s: &mut Scratch<B>) {
-        let (Config { codebook_size, sliding_window: window, .. }, frame) = (&self.config, stream.frames);
-        for (group, (code, indices)) in codes.iter().zip(&mut s.codes).enumerate() {
-            b.write_indices(&[(group * codebook_size) as u32 + code], indices);
+    /// Gives a reply a slot, and pages for more frames.
+    fn make_room(&self, b: &mut B, state: &mut State, frames: usize, m: &mut Memory<B>) -> Option<usize> {
+        if state.slot.is_none() && m.free_slots.is_empty() && m.slots < MAX_SLOTS {
+            m.free_slots.extend((m.slots..2 * m.slots).rev());
+            m.slots *= 2;
+            self.vocoder.grow(b, m.slots, &mut m.vocoder);
         }
-        let [stored, seen] = [frame % window, frame.min(window - 1)].map(|slot| {
-            let mut layout = Layout::default();
-            layout.push(1, &PageTable::whole(slot + 1));
-            layout
+        state.slot = Some(state.slot.or_else(|| m.free_slots.pop())?);
+        if state.frames == 0 {
+            m.pages.truncate(&mut state.table, 0);
+        }
+        while m.pages.extend(&mut state.table, frames, |_, _| {}).is_err() {
+            m.pages.grow(2 * m.pages.count());
+            b.grow_kv(&mut m.kv, m.pages.count());
+        }
+        state.slot
+    }
+
+    /// Leaves a row of `hidden` for each frame.
+    fn transform(&self, b: &mut B, codes: &[u32], layout: &Layout, parts: &[Part], m: &mut Memory<B>) {
+        let positions = parts.iter().flat_map(|part| part.rows.clone()).map(|frame| [frame as f32; 3]);
+        self.transformer.prepare(b, layout, positions, &Vec::from_iter(0..layout.rows() as u32), &mut m.pass);
+        b.write_indices(codes, &mut m.codes);
+        b.sum_rows(&self.codes, &m.codes, self.groups(), &mut m.pass.x);
+        b.graph(layout.rows() <= GRAPH_FRAMES, |b| {
+            self.transformer.run(b, &mut m.kv, &mut m.pass, |_, _, _| {});
+            b.norm(&m.pass.out, &self.transformer.norm, Activation::None, &mut m.hidden, false);
         });
-        self.transformer.prepare(b, &stored, once([frame as f32; 3]), &[0], &mut s.pass);
-        s.pass.attend_to(b, &seen);
-        b.repeated(true, |b| {
-            for (group, indices) in s.codes.iter().enumerate() {
-                b.gather(&self.codes, indices, &mut s.pass.x, group > 0);
-            }
-            self.transformer.run(b, &mut stream.kv, &mut s.pass, |_, _, _| {});
-            b.norm(&s.pass.out, &self.transformer.norm, Activation::None, &mut s.pass.normed, false);
-        });
-        b.read(&s.pass.normed, &mut s.values);
-        stream.recent.extend(&s.values);
-        stream.frames += 1;
     }
 }
+
+/// Sends on the words and sound of the chunks that have no frames left.
+fn send_finished(Sequence { state, outputs, .. }: &mut Sequence<State, Speech>) {
+    while state.chunks.front().is_some_and(|chunk| chunk.frames.is_empty()) {
+        let Codes { text, is_written, is_last, .. } = state.chunks.pop_front().unwrap_or_default();
+        state.words.add_text(&text, is_written);
+        if !state.sound.is_empty() {
+            outputs.extend(state.words.add_sound(state.sound.len(), SAMPLE_RATE).map(Speech::Clause));
+            outputs.push(Speech::Audio(take(&mut state.sound)));
+        }
+        if is_last {
+            outputs.extend(take(&mut state.words).finish(SAMPLE_RATE).map(Speech::Clause));
+            state.frames = 0;
+        }
+    }
+}
+
+impl<B: Backend> Model<B> for Code2wav<B> {
+    type Input = Codes;
+    type Output = Speech;
+    type State = State;
+    type Memory = Memory<B>;
+
+    fn memory(&self, b: &mut B, _: Limits) -> Memory<B> {
+        let pages = self.first_tokens() / PAGE_TOKENS;
+        Memory {
+            kv: b.kv(self.transformer.config.kv_shape(), pages),
+            pages: Pages::new(pages),
+            slots: FIRST_SLOTS,
+            free_slots: (0..FIRST_SLOTS).rev().collect(),
+            codes: Default::default(),
+            pass: Pass::default(),
+            hidden: Default::default(),
+            vocoder: self.vocoder.memory(b, FIRST_SLOTS),
+        }
+    }
+
+    fn status(&self, state: &State) -> Status {
+        if state.chunks.is_empty() { Status::Idle } else { Status::Ready }
+    }
+
+    fn accepts(&self, _: &State) -> bool {
+        true
+    }
+
+    fn push(&self, sequence: &mut Sequence<State, Speech>, input: Codes) {
+        sequence.state.chunks.push_back(input);
+        send_finished(sequence);
+    }
+
+    /// The last few hundred samples of a frame also depend on the next, and so come with that one.
+    fn step(&self, b: &mut B, batch: Batch<State, Speech>, m: &mut Memory<B>) {
+        let Config { codebook_size, sliding_window, .. } = self.config;
+        let most = if batch.limits.is_shared { SHARED_STEP_FRAMES } else { STEP_FRAMES };
+        let (count, mut room) = (|state: &State| state.chunks[0].frames.len().min(most), most);
+        let mut chosen = batch.select(Bound::Compute, |sequence| {
+            room.checked_sub(count(&sequence.state)).map(|left| room = left).is_some()
+        });
+
+        let (mut layout, mut codes, mut parts) = (Layout::default(), Vec::new(), Vec::new());
+        layout.window = Some(sliding_window);
+        chosen.retain_mut(|Sequence { state, failure, .. }| {
+            let count = count(state);
+            let Some(slot) = self.make_room(b, state, count, m) else {
+                *failure = Some(ModelError::CacheFull("vocoder"));
+                return false;
+            };
+            for frame in state.chunks[0].frames.drain(..count) {
+                codes.extend(frame.iter().enumerate().map(|(group, code)| (group * codebook_size) as u32 + code));
+            }
+            layout.push(count, &state.table);
+            parts.push(Part { slot, rows: state.frames..state.frames + count });
+            state.frames += count;
+            true
+        });
+        if chosen.is_empty() {
+            return;
+        }
+        self.transform(b, &codes, &layout, &parts, m);
+        let samples = self.vocoder.sound(b, &m.hidden, &mut parts, &mut m.vocoder);
+        let mut samples = samples.into_iter();
+        for (sequence, part) in chosen.into_iter().zip(parts) {
+            m.pages.keep_last(&mut sequence.state.table, sliding_window - 1);
+            sequence.state.sound.extend(samples.by_ref().take(part.rows.len()));
+            send_finished(sequence);
+        }
+    }
+
+    fn close(&self, mut state: State, memory: &mut Memory<B>) {
+        memory.pages.truncate(&mut state.table, 0);
+        memory.free_slots.extend(state.slot);
+    }
+
+    fn backlog(&self, state: &State) -> Duration {
+        let frames: usize = state.chunks.iter().map(|chunk| chunk.frames.len()).sum();
+        Duration::from_secs((frames * self.hop() + state.sound.len()) as u64) / SAMPLE_RATE
+    }
+}
+
+impl<B: Backend> roles::Vocoder<B> for Code2wav<B> {}

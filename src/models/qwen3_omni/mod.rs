@@ -1,33 +1,30 @@
 //! Qwen3-Omni (<https://arxiv.org/abs/2509.17765>), as `Qwen3OmniMoeForConditionalGeneration` of transformers has it.
 //!
-//! Its two encoders make [`Sight`](super::sight::Sight)s for its thinker, which is a [`Llama`](super::llama::Llama).
+//! Its two encoders make [`Embeddings`](super::embeddings::Embeddings) for its thinker, which is a [`Llama`](super::llama::Llama).
 //! The talker turns the reply's tokens into frames of codes, and code2wav turns those into sound.
 
 pub mod audio;
 pub mod code2wav;
+mod entry;
 mod sampling;
+#[cfg(test)]
+mod speech_tests;
 pub mod talker;
 #[cfg(test)]
 mod tests;
 pub mod trial;
 pub mod vision;
 mod vocoder;
+mod word_times;
 
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::files::read_json;
-use super::hub::Checkpoint;
+pub use entry::Entry;
 pub use sampling::Sampling;
 
 pub const MODEL_TYPE: &str = "qwen3_omni_moe";
-
-/// The checkpoint's config, if it is of this architecture.
-pub fn config(checkpoint: &Checkpoint) -> Result<Option<Value>> {
-    let json: Value = read_json(&checkpoint.file("config.json")?)?;
-    Ok((json["model_type"] == MODEL_TYPE).then_some(json))
-}
 
 fn section<T: DeserializeOwned>(config: &Value, path: &str) -> Result<T> {
     let json = config.pointer(path).with_context(|| format!("config.json has no {path}"))?;

@@ -1,24 +1,27 @@
 //! A tiny Qwen3-Omni with random weights, to check a device with no download.
 
-use std::iter::repeat_with;
+use std::sync::Arc;
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::audio::AudioEncoder;
-use super::code2wav::Code2wav;
-use super::talker::{Outcome, Prompt, Talker};
+use super::code2wav::{Code2wav, Codes};
+use super::talker::{self, CacheSize, Talker};
 use super::vision::VisionEncoder;
 use super::{MODEL_TYPE, Sampling};
 use crate::compute::twins::{random, values};
 use crate::compute::{Backend, Layout, PageTable, Precision};
-use crate::media::Pixels;
+use crate::models::batch::{self, Limits, Model};
+use crate::models::embeddings::Embeddings;
+use crate::models::encoder::Slots;
 use crate::models::files::Tensors;
 use crate::models::llama::{self, Llama};
-use crate::models::sight::Sight;
-use crate::models::trial::Trial;
+use crate::models::roles::{Decoder as _, Delivery, Prompt, Speech, Text};
+use crate::models::tokens::TokenBatch;
+use crate::models::trial::{Trial, noisy_picture};
 
-fn config() -> Value {
+pub(in crate::models) fn config() -> Value {
     let decoder = |layers: usize, vocabulary: usize| {
         json!({
             "hidden_size": 64, "intermediate_size": 24, "num_hidden_layers": layers, "num_attention_heads": 2,
@@ -52,7 +55,7 @@ fn config() -> Value {
         "talker_config": {
             "text_config": talker, "code_predictor_config": decoder(1, 8), "num_code_groups": 2, "accept_hidden_layer": 2,
             "codec_bos_id": 10, "codec_eos_token_id": 11, "codec_pad_id": 12, "codec_nothink_id": 13,
-            "codec_think_bos_id": 14, "codec_think_eos_id": 15, "speaker_id": {},
+            "codec_think_bos_id": 14, "codec_think_eos_id": 15, "speaker_id": {"one": 20},
         },
         "code2wav_config": code2wav,
     })
@@ -64,43 +67,74 @@ pub fn omni<B: Backend>(b: &mut B, precision: Precision) -> Result<Trial<B>> {
     let hearing = AudioEncoder::new(b, json, tensors, precision)?;
     let sight = VisionEncoder::new(b, json, tensors, precision, 6)?;
     let thinker = Llama::new(b, llama::Config::from_json(json)?, tensors, precision)?;
-    let (talker, code2wav) = (Talker::new(b, json, tensors, precision, 0)?, Code2wav::new(b, json, tensors)?);
+    let (talker, code2wav) = (talker(b, json, tensors, precision)?, Code2wav::new(b, json, tensors)?);
     Ok(Box::new(move |b| {
         let rng = &mut fastrand::Rng::with_seed(1);
-        let (mut encoding, mut scratch) = (hearing.begin(&random(rng, 8000, 0.5)), hearing.scratch(b));
-        let sounds: Vec<Sight> =
-            repeat_with(|| hearing.step(b, &mut encoding, &mut scratch)).flatten().take(1).collect();
-        let (pixels, mut scratch) =
-            (Pixels { width: 24, height: 16, rgb: (0..1152).map(|_| rng.u8(..)).collect() }, sight.scratch(b));
-        let mut encoding = sight.begin(b, [&pixels; 2], &mut scratch);
-        let frames: Vec<Sight> = repeat_with(|| sight.step(b, &mut encoding, &mut scratch)).flatten().take(1).collect();
+        let heard = hearing.embed(b, &mut Slots::default(), &random(rng, 8000, 0.5).into());
+        let frame = sight.embed(b, &mut Slots::default(), &noisy_picture(rng, 24, 16));
+        let [sounds, frames] = [heard, frame].map(|made| [made.expect("a trial's inputs suit its encoders")]);
 
-        let sights = vec![Sight::film(&frames, 0.0, &sounds)];
-        let tokens = [vec![1, 2], vec![sights[0].token; sights[0].rows], vec![1, 3]].concat();
+        let media = vec![Embeddings::video(&frames, 0.0, &sounds)];
+        let tokens = [vec![1, 2], vec![media[0].token; media[0].rows], vec![1, 3]].concat();
         let (mut step, mut scratch, mut kv) =
-            (llama::Step::default(), llama::Scratch::default(), b.kv(thinker.kv_shape(), 1));
-        step.push(&tokens, tokens.len(), &sights);
+            (TokenBatch::default(), llama::Scratch::default(), b.kv(thinker.kv_shape(), 1));
+        step.push(&tokens, tokens.len(), &media);
         (step.layout, step.wanted) = (Layout::single(&PageTable::whole(tokens.len())), vec![tokens.len() as u32 - 1]);
         thinker.forward(b, &step, &mut kv, &mut scratch);
         let mut made = vec![sounds[0].row(0).into(), frames[0].row(0).into(), values(b, &scratch.logits)];
 
-        let greedy = Sampling { temperature: 0.0, top_k: 1, top_p: 1.0, repetition_penalty: 1.0 };
-        let (prompt, mut memory) = (Prompt { tokens, sights, states: scratch.states }, talker.memory(b, 32, 1));
-        // With random weights some speakers end at once, before the predictor has run.
-        for speaker in 20..28 {
-            let mut speech = talker.begin(&prompt, speaker, [greedy; 2], 0);
-            talker.feed(&mut speech, &[7], true);
-            if talker.step(b, &mut [&mut speech], 32, &mut memory) != [Outcome::Ended] {
-                break;
-            }
-            memory.release(speech);
-        }
-        made.extend(memory.logits);
-
-        let (mut stream, mut scratch) = (code2wav.stream(b), code2wav.scratch());
-        made.extend(
-            [[1, 7], [4, 0]].map(|codes| code2wav.sound(b, &mut stream, &[codes.into(), vec![2, 3]], &mut scratch)),
-        );
+        let states = thinker.hidden_states(b, &step, &scratch);
+        made.extend(speak(b, &talker, Prompt { tokens, media, states }));
+        made.extend(sound(b, &code2wav));
         made
     }))
+}
+
+const LIMITS: Limits = Limits { batch: 2, is_shared: false };
+
+pub(super) fn talker_settings(voice: &str) -> talker::Settings {
+    talker::Settings {
+        voices: vec![voice.into()],
+        sampling: [Sampling { temperature: 0.0, top_k: 1, top_p: 1.0 }; 2],
+        repetition_penalty: 1.0,
+        seed: Some(7),
+        chunk_ms: [1; 2],
+        cache: CacheSize { tokens: 1024, reserve: 0 },
+        prefill_chunk: 256,
+        is_random: true,
+    }
+}
+
+/// It takes each byte for a token.
+pub(super) fn talker<B: Backend>(
+    b: &mut B,
+    json: &Value,
+    tensors: &Tensors,
+    precision: Precision,
+) -> Result<Talker<B>> {
+    let tokenise = Arc::new(|text: &str| Ok(text.bytes().map(|byte| u32::from(byte) % 20).collect()));
+    Talker::new(b, json, tensors, precision, talker_settings("one"), tokenise)
+}
+
+/// The logits of the first frame. The reply then waits for more text.
+fn speak<B: Backend>(b: &mut B, talker: &Talker<B>, prompt: Prompt) -> [Vec<f32>; 2] {
+    let mut memory = talker.memory(b, LIMITS);
+    let text = vec![Text::Start(Delivery { voice: 0, speed: 1.0 }, prompt.into()), Text::Piece("a".into())];
+    batch::run(talker, b, (&mut memory, LIMITS), vec![text]).ok();
+    memory.logits().each_ref().map(|logits| values(b, logits))
+}
+
+/// Two replies together, each in two chunks.
+fn sound<B: Backend>(b: &mut B, code2wav: &Code2wav<B>) -> Vec<Vec<f32>> {
+    let chunk = |frames: &[[u32; 2]]| Codes { frames: frames.iter().map(Vec::from).collect(), ..Codes::default() };
+    let replies = [[&[[1, 7], [2, 3]][..], &[[4, 0], [2, 3]]], [&[[5, 5]], &[[0, 6], [3, 1], [7, 2]]]];
+    let mut memory = code2wav.memory(b, LIMITS);
+    let made = batch::run(code2wav, b, (&mut memory, LIMITS), replies.map(|chunks| chunks.map(chunk).into()).into());
+    // A failure gives no sound, which is far from any.
+    made.unwrap_or_else(|_| vec![Vec::new(); replies.len()]).iter().map(|speech| audio(speech)).collect()
+}
+
+pub(super) fn audio(speech: &[Speech]) -> Vec<f32> {
+    let parts = speech.iter().filter_map(|part| if let Speech::Audio(samples) = part { Some(samples) } else { None });
+    parts.flatten().copied().collect()
 }

@@ -1,17 +1,24 @@
 //! The vision encoder. It takes a picture at its own proportions, and gives the thinker features from several depths.
 
+use std::iter::repeat_n;
+
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::{ensure_in_range, section};
-use crate::compute::{
-    Activation, Attention, Backend, KvShape, Layout, Merge, Norm, PAGE_TOKENS, PageTable, Precision, Shape, Weights,
-};
+use crate::compute::{Activation, Backend, Merge, Norm, Precision, Shape, Weights};
 use crate::media::{Framing, Pixels};
-use crate::models::encoder::{self, FeedForward, SelfAttention, Stack};
+use crate::models::embeddings::{Embeddings, Modality};
+use crate::models::encoder::{
+    Embedder, Encoder, FLOAT_COST, FeedForward, Layer, MediaEncoder, Outline, Part, Piece, Scratch, SelfAttention,
+    Stack, Tile,
+};
+use crate::models::error::ModelError;
 use crate::models::files::Tensors;
-use crate::models::sight::{Form, Sight};
+use crate::models::roles;
+
+pub type VisionEncoder<B> = MediaEncoder<Tower<B>>;
 
 const PREFIX: &str = "thinker.visual";
 const EPSILON: f32 = 1e-6;
@@ -40,16 +47,16 @@ fn published_positions() -> usize {
     48 * 48
 }
 
-pub struct VisionEncoder<B: Backend> {
+pub struct Tower<B: Backend> {
     config: Config,
+    outline: Outline,
     max_tokens: usize,
     patches: B::Matrix,
     /// A square, which is stretched over each picture.
     positions: Vec<f32>,
-    layers: Vec<(SelfAttention<B>, FeedForward<B>)>,
-    /// One for each of the layers that the thinker takes additions from.
-    deep: Vec<Merger<B>>,
-    last: Merger<B>,
+    layers: Vec<Layer<B>>,
+    /// One for each of the layers that the thinker takes additions from, and then one for the last layer.
+    mergers: Vec<Merger<B>>,
 }
 
 /// Makes each square of patches into a token.
@@ -60,20 +67,13 @@ struct Merger<B: Backend> {
     project: B::Matrix,
 }
 
-/// A picture on its way through the encoder.
-pub struct Encoding<B: Backend> {
-    x: B::Tensor,
-    batch: B::Batch,
-    rotary: B::Tensor,
+/// A picture, with a row in each table for each patch. A token's patches are together.
+pub struct Patches {
+    values: Vec<f32>,
+    positions: Vec<f32>,
+    rotary: Vec<f32>,
     /// In tokens.
     across: usize,
-    layer: usize,
-    deep: Vec<Vec<f32>>,
-}
-
-pub struct Scratch<B: Backend> {
-    layer: encoder::Scratch<B>,
-    kv: B::Kv,
 }
 
 impl<B: Backend> VisionEncoder<B> {
@@ -110,9 +110,12 @@ impl<B: Backend> VisionEncoder<B> {
                 project: tensors.joined(b, &[(part("mlp.2"), thinker)], square, Activation::None, precision)?,
             })
         };
-        let deep =
-            (0..config.deepstack_visual_indexes.len()).map(|index| merger(&format!("merger_list.{index}"), square));
-        let (deep, last) = (deep.collect::<Result<_>>()?, merger("merger", width)?);
+        let deep = |layer| Some((layer, config.deepstack_visual_indexes.iter().position(|&own| own == layer)?));
+        let (mut outputs, deep): (Vec<_>, Vec<_>) = (0..depth).filter_map(deep).unzip();
+        let deep = deep.into_iter().map(|index| merger(&format!("merger_list.{index}"), square));
+        let mut mergers = deep.collect::<Result<Vec<_>>>()?;
+        mergers.push(merger("merger", width)?);
+        outputs.push(depth - 1);
         // Faint edges are small differences between large pixel values, which int8 would round away.
         let patches = tensors.matrix(b, &name("patch_embed"), Precision::F32, || {
             let values = tensors.values(&name("patch_embed.proj.weight"), &[width, 3, FRAMES, patch, patch])?;
@@ -120,26 +123,45 @@ impl<B: Backend> VisionEncoder<B> {
             Ok(Weights { values, bias, inputs: 3 * FRAMES * patch * patch, taps: 1, activation: Activation::None })
         })?;
         let positions = tensors.values(&name("pos_embed.weight"), &[positions, width])?;
-        Ok(Self { config, max_tokens, patches, positions, layers, deep, last })
+        let outline = Outline {
+            width,
+            hidden,
+            heads,
+            granule: merge * merge,
+            stem_cost: 6 * FRAMES * patch * patch * width * FLOAT_COST,
+            splits_stem: false,
+            outputs,
+            output_cost: 2 * width * (square + thinker),
+            is_read: true,
+            max_windows: usize::MAX,
+        };
+        Ok(Self(Tower { config, outline, max_tokens, patches, positions, layers, mergers }))
     }
+}
 
-    /// The sizes of picture that it takes.
-    pub fn framing(&self) -> Framing {
-        let step = (self.config.patch_size * self.config.spatial_merge_size) as u32;
-        Framing::Proportional { step, least: LEAST_PIXELS, most: (self.max_tokens as u32).saturating_mul(step * step) }
-    }
-
-    pub fn scratch(&self, b: &mut B) -> Scratch<B> {
-        let Config { hidden_size, num_heads: heads, spatial_merge_size: merge, .. } = self.config;
-        let pages = (self.max_tokens * merge * merge).div_ceil(PAGE_TOKENS);
-        Scratch {
-            layer: Default::default(),
-            kv: b.kv(KvShape { layers: 1, heads, head_dim: hidden_size / heads }, pages),
+impl<B: Backend> roles::VisionEncoder<B> for VisionEncoder<B> {
+    fn framing(&self) -> Framing {
+        let step = self.0.token_side() as u32;
+        Framing::Proportional {
+            step,
+            least: LEAST_PIXELS,
+            most: (self.0.max_tokens as u32).saturating_mul(step * step),
         }
     }
 
-    /// Both frames have one size, which suits [`Self::framing`].
-    pub fn begin(&self, b: &mut B, frames: [&Pixels; FRAMES], s: &mut Scratch<B>) -> Encoding<B> {
+    fn tokens(&self) -> usize {
+        self.0.max_tokens
+    }
+}
+
+impl<B: Backend> Tower<B> {
+    /// In pixels.
+    fn token_side(&self) -> usize {
+        self.config.patch_size * self.config.spatial_merge_size
+    }
+
+    /// Both frames have one size, which suits its framing.
+    pub(super) fn patches(&self, frames: [&Pixels; FRAMES]) -> Patches {
         let Config { hidden_size: width, patch_size: size, spatial_merge_size: merge, num_heads, .. } = self.config;
         let (stride, quarter) = (frames[0].width as usize, width / num_heads / 4);
         let (down, across) = (frames[0].height as usize / size, stride / size);
@@ -147,31 +169,19 @@ impl<B: Backend> VisionEncoder<B> {
         order.sort_by_key(|(y, x)| (y / merge, x / merge));
 
         let rates: Vec<f64> = (0..quarter).map(|i| THETA.powf(-(i as f64) / quarter as f64)).collect();
-        let [mut patches, mut positions, mut angles] = <[Vec<f32>; 3]>::default();
+        let (mut values, mut positions, mut rotary) = (Vec::new(), Vec::new(), Vec::new());
         for &(y, x) in &order {
             for line in 0..3 * FRAMES * size {
                 let first = 3 * ((y * size + line % size) * stride + x * size) + line / (FRAMES * size);
                 let levels = frames[line / size % FRAMES].rgb[first..].iter().step_by(3).take(size);
-                patches.extend(levels.map(|&level| f32::from(level) / 127.5 - 1.0));
+                values.extend(levels.map(|&level| f32::from(level) / 127.5 - 1.0));
             }
             self.interpolate([(y, down), (x, across)], &mut positions);
             for (wave, place) in [f64::cos, f64::sin].into_iter().flat_map(|wave| [(wave, y), (wave, x)]) {
-                angles.extend(rates.iter().map(|rate| wave(place as f64 * rate) as f32));
+                rotary.extend(rates.iter().map(|rate| wave(place as f64 * rate) as f32));
             }
         }
-        let (mut x, mut batch) = Default::default();
-        b.write(&patches, 3 * FRAMES * size * size, &mut s.layer.wide);
-        b.write(&positions, width, &mut s.layer.attended);
-        b.linear(&s.layer.wide, &self.patches, &mut x, Merge::plus(&s.layer.attended));
-        b.write_batch(&Layout::single(&PageTable::whole(order.len())), &mut batch);
-        Encoding {
-            x,
-            batch,
-            rotary: b.tensor(&angles, 4 * quarter),
-            across: across / merge,
-            layer: 0,
-            deep: Vec::new(),
-        }
+        Patches { values, positions, rotary, across: across / merge }
     }
 
     /// Appends the position embedding of a patch, given as its place and the number of places along each axis.
@@ -188,38 +198,78 @@ impl<B: Backend> VisionEncoder<B> {
             out[start..].iter_mut().zip(corner).for_each(|(out, value)| *out += tall * wide * value);
         }
     }
+}
 
-    /// Runs one layer, and gives the result if that was the last.
-    pub fn step(&self, b: &mut B, encoding: &mut Encoding<B>, s: &mut Scratch<B>) -> Option<Sight> {
-        let Config { num_heads: heads, out_hidden_size: out, ref deepstack_visual_indexes, .. } = self.config;
-        let (Encoding { x, batch, rotary, across, layer, deep }, t) = (encoding, &mut s.layer);
-        let (attention, feed_forward) = &self.layers[*layer];
-        attention.project_rotated(b, x, Some(rotary), (batch, &mut s.kv, 0), t);
-        b.attend(&t.wide, &Attention { layer: 0, heads, causal: false, relative: None }, batch, &s.kv, &mut t.attended);
-        attention.merge(b, x, t);
-        feed_forward.add_to(b, x, t);
-        if let Some(index) = deepstack_visual_indexes.iter().position(|own| own == layer) {
-            deep.push(self.merge(b, &self.deep[index], x, t));
+impl<B: Backend> Embedder<B> for Tower<B> {
+    type Input = Pixels;
+
+    fn windows(&self, pixels: &Pixels) -> Result<Vec<Patches>, ModelError> {
+        let (width, height, side) = (pixels.width as usize, pixels.height as usize, self.token_side());
+        let is_whole =
+            width.is_multiple_of(side) && height.is_multiple_of(side) && pixels.rgb.len() == 3 * width * height;
+        if !is_whole || !(1..=self.max_tokens).contains(&(width / side * (height / side))) {
+            return Err(ModelError::Prompt(format!(
+                "a picture of {width} by {height} does not suit the vision encoder"
+            )));
         }
-        *layer += 1;
-        if *layer < self.layers.len() {
-            return None;
-        }
-        deep.insert(0, self.merge(b, &self.last, x, t));
-        let rows = deep[0].len() / out;
-        let values = (0..rows).flat_map(|row| deep.iter().flat_map(move |depth| &depth[row * out..][..out]));
-        Some(Sight::of(Form::Grid(*across), values.copied().collect(), rows))
+        Ok(vec![self.patches([pixels; FRAMES])])
     }
 
-    fn merge(&self, b: &mut B, merger: &Merger<B>, x: &mut B::Tensor, t: &mut encoder::Scratch<B>) -> Vec<f32> {
-        let (width, mut values) = (self.config.hidden_size, Vec::new());
-        x.reshape(merger.norm.weight.cols());
-        b.norm(x, &merger.norm, Activation::None, &mut t.normed, false);
-        x.reshape(width);
-        t.normed.reshape(width * self.config.spatial_merge_size.pow(2));
-        b.linear(&t.normed, &merger.widen, &mut t.wide, Merge::SET);
-        b.linear(&t.wide, &merger.project, &mut t.attended, Merge::SET);
-        b.read(&t.attended, &mut values);
-        values
+    fn embeddings(&self, patches: &Patches, values: Vec<f32>) -> Embeddings {
+        Embeddings::of(Modality::Grid(patches.across), values, self.rows(patches) / self.outline.granule)
+    }
+}
+
+impl<B: Backend> Encoder<B> for Tower<B> {
+    type Window = Patches;
+    type Target = ();
+
+    fn outline(&self) -> &Outline {
+        &self.outline
+    }
+
+    fn layers(&self) -> &[Layer<B>] {
+        &self.layers
+    }
+
+    fn rows(&self, patches: &Patches) -> usize {
+        patches.positions.len() / self.config.hidden_size
+    }
+
+    fn stem(&self, b: &mut B, pieces: &[Piece<Patches>], _: Part, tile: &mut Tile<B>, s: &mut Scratch<B>) {
+        let Config { hidden_size: width, patch_size: size, num_heads, .. } = self.config;
+        Piece::upload(b, pieces, |own| &own.values, 3 * FRAMES * size * size, &mut s.wide);
+        Piece::upload(b, pieces, |own| &own.positions, width, &mut s.attended);
+        Piece::upload(b, pieces, |own| &own.rotary, width / num_heads, &mut tile.rotary);
+        b.linear(&s.wide, &self.patches, &mut tile.x, Merge::plus(&s.attended));
+    }
+
+    /// Each token gets a row of `tile.out` from the last layer, and then one from each of the others.
+    fn output(
+        &self,
+        b: &mut B,
+        index: usize,
+        _: &[Piece<Patches>],
+        tile: &mut Tile<B>,
+        s: &mut Scratch<B>,
+        (): &mut (),
+    ) {
+        let (merger, width, depths) = (&self.mergers[index], self.config.hidden_size, self.mergers.len());
+        tile.x.reshape(merger.norm.weight.cols());
+        b.norm(&tile.x, &merger.norm, Activation::None, &mut s.normed, false);
+        tile.x.reshape(width);
+        s.normed.reshape(width * self.outline.granule);
+        b.linear(&s.normed, &merger.widen, &mut s.wide, Merge::SET);
+        b.linear(&s.wide, &merger.project, &mut s.attended, Merge::SET);
+        let tokens = 0..s.attended.rows() as u32;
+        if index == 0 {
+            // It fills every row, so that the later outputs have rows to replace.
+            b.write_indices(&Vec::from_iter(tokens.flat_map(|token| repeat_n(token, depths))), &mut s.indices);
+            b.gather(&s.attended, &s.indices, &mut tile.out, false);
+        } else {
+            let place = |token: u32| token * depths as u32 + ((index + 1) % depths) as u32;
+            b.write_indices(&Vec::from_iter(tokens.map(place)), &mut s.indices);
+            b.scatter(&s.attended, &s.indices, &mut tile.out);
+        }
     }
 }

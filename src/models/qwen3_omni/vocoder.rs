@@ -1,11 +1,13 @@
-//! The convolutions of code2wav. They keep no state: each layer computes just the rows that the wanted samples
-//! depend on, which reach about ten frames back, so sound made in pieces equals sound made whole.
+//! The convolutions of code2wav. Each carries a reply's last rows of input from step to step, in that reply's slot, so
+//! sound made in pieces equals sound made whole and no row is computed twice.
+
+use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
 use super::ensure_in_range;
-use crate::compute::{Activation, Backend, Conv, Merge, Norm, Precision, Shape, Weights};
+use crate::compute::{Activation, Backend, CarrySpan, Conv, ConvSpan, Merge, Norm, Precision, Shape, Weights};
 use crate::models::files::Tensors;
 
 const TAPS: usize = 7;
@@ -19,9 +21,26 @@ pub struct Config {
     upsample_rates: Vec<usize>,
 }
 
+impl Config {
+    /// The samples of one frame.
+    pub fn hop(&self) -> Result<usize> {
+        let rates = self.upsampling_ratios.iter().chain(&self.upsample_rates);
+        let hop = rates.fold(1_usize, |hop, &rate| hop.saturating_mul(rate));
+        ensure_in_range("vocoder", &[hop]).map(|()| hop)
+    }
+}
+
 pub struct Vocoder<B: Backend> {
-    width: usize,
-    layers: Vec<Layer<B>>,
+    hop: usize,
+    /// Each with the width of its input.
+    layers: Vec<(Layer<B>, usize)>,
+}
+
+/// One reply's share of a step.
+pub struct Part {
+    pub slot: usize,
+    /// Counted from the start of the reply, at some layer's rate.
+    pub rows: Range<usize>,
 }
 
 /// Every convolution of [`TAPS`] ends at the row that it makes.
@@ -48,23 +67,44 @@ enum Layer<B: Backend> {
     },
 }
 
-pub struct Scratch<B: Backend>([B::Tensor; 4]);
-
-impl<B: Backend> Default for Scratch<B> {
-    fn default() -> Self {
-        Self(Default::default())
-    }
+pub struct Memory<B: Backend> {
+    /// For each layer, the rows that it keeps for each slot.
+    carried: Vec<B::Tensor>,
+    scratch: [B::Tensor; 4],
 }
 
 impl<B: Backend> Layer<B> {
-    /// The first row of input that this row of output depends on.
-    fn source(&self, row: usize) -> usize {
+    /// How many earlier rows of input it reads.
+    fn kept(&self) -> usize {
         match *self {
-            Self::Snake(_) => row,
-            Self::Conv(_) | Self::ConvNext { .. } => row.saturating_sub(TAPS - 1),
-            Self::Stretch { rate, .. } => row / rate,
-            Self::Residual { dilation, .. } => row.saturating_sub((TAPS - 1) * dilation),
+            Self::Snake(_) => 0,
+            Self::Conv(_) | Self::ConvNext { .. } => TAPS - 1,
+            Self::Stretch { taps, .. } => taps - 1,
+            Self::Residual { dilation, .. } => (TAPS - 1) * dilation,
         }
+    }
+
+    /// Puts each part's earlier rows before its new ones in `joined`, and gives the spans of a convolution over that.
+    fn join(
+        &self,
+        b: &mut B,
+        x: &B::Tensor,
+        parts: &[Part],
+        carried: &mut B::Tensor,
+        joined: &mut B::Tensor,
+    ) -> Vec<ConvSpan> {
+        let parts = parts.iter().filter(|part| !part.rows.is_empty());
+        let span = |part: &Part| CarrySpan { rows: part.rows.len(), slot: part.slot, is_new: part.rows.start == 0 };
+        let (spans, kept, mut end) = (Vec::from_iter(parts.map(span)), self.kept(), 0);
+        b.carry(x, &spans, kept, carried, joined);
+        let span = |span: &CarrySpan| {
+            let valid = end..end + kept + span.rows;
+            end = valid.end;
+            // A transposed convolution is not padded.
+            let unmade = if span.is_new && matches!(self, Self::Stretch { .. }) { kept } else { 0 };
+            ConvSpan { first: (valid.start + unmade).cast_signed(), rows: span.rows - unmade, valid, skip: 0 }
+        };
+        spans.iter().map(span).collect()
     }
 }
 
@@ -72,93 +112,91 @@ impl<B: Backend> Vocoder<B> {
     pub fn new(b: &mut B, config: &Config, tensors: &Tensors) -> Result<Self> {
         let Config { hidden_size: width, decoder_dim: mut channels, ref upsampling_ratios, ref upsample_rates } =
             *config;
-        let hop = upsampling_ratios.iter().chain(upsample_rates).fold(1_usize, |hop, &rate| hop.saturating_mul(rate));
-        ensure_in_range("vocoder", &[width, channels, hop])?;
+        let hop = config.hop()?;
+        ensure_in_range("vocoder", &[width, channels])?;
         ensure!(upsample_rates.len() <= channels.ilog2() as usize, "the vocoder halves its channels too often");
         let (source, mut layers) = (Source(tensors), Vec::new());
         for (index, &rate) in upsampling_ratios.iter().enumerate() {
-            layers.push(source.stretch(b, &format!("upsample.{index}.0"), [width, width], 1, rate)?);
-            layers.push(source.conv_next(b, &format!("code2wav.upsample.{index}.1"), width)?);
+            layers.push((source.stretch(b, &format!("upsample.{index}.0"), [width, width], 1, rate)?, width));
+            layers.push((source.conv_next(b, &format!("code2wav.upsample.{index}.1"), width)?, width));
         }
-        layers.push(Layer::Conv(source.conv(b, "decoder.0", [width, channels], TAPS)?));
+        layers.push((Layer::Conv(source.conv(b, "decoder.0", [width, channels], TAPS)?), width));
         for (index, &rate) in (1..).zip(upsample_rates) {
             let part = |part: &str| format!("decoder.{index}.block.{part}");
-            layers.push(Layer::Snake(source.snake(b, &part("0"), channels)?));
-            layers.push(source.stretch(b, &part("1"), [channels, channels / 2], 2, rate)?);
+            layers.push((Layer::Snake(source.snake(b, &part("0"), channels)?), channels));
+            layers.push((source.stretch(b, &part("1"), [channels, channels / 2], 2, rate)?, channels));
             channels /= 2;
             for (unit, dilation) in (2..).zip(DILATIONS) {
                 let part = |own: &str| part(&format!("{unit}.{own}"));
-                layers.push(Layer::Residual {
+                let residual = Layer::Residual {
                     snakes: [source.snake(b, &part("act1"), channels)?, source.snake(b, &part("act2"), channels)?],
                     conv: source.conv(b, &part("conv1"), [channels; 2], TAPS)?,
                     mix: source.conv(b, &part("conv2"), [channels; 2], 1)?,
                     dilation,
-                });
+                };
+                layers.push((residual, channels));
             }
         }
         let part = |offset: usize| format!("decoder.{}", upsample_rates.len() + offset);
-        layers.push(Layer::Snake(source.snake(b, &part(1), channels)?));
-        layers.push(Layer::Conv(source.conv(b, &part(2), [channels, 1], TAPS)?));
-        Ok(Self { width, layers })
+        layers.push((Layer::Snake(source.snake(b, &part(1), channels)?), channels));
+        layers.push((Layer::Conv(source.conv(b, &part(2), [channels, 1], TAPS)?), channels));
+        Ok(Self { hop, layers })
     }
 
     pub fn hop(&self) -> usize {
-        self.layers.iter().map(|layer| if let Layer::Stretch { rate, .. } = layer { *rate } else { 1 }).product()
+        self.hop
     }
 
-    /// The first frame that this sample depends on.
-    pub fn first_frame(&self, sample: usize) -> usize {
-        self.layers.iter().rev().fold(sample, |row, layer| layer.source(row))
+    pub fn memory(&self, b: &mut B, slots: usize) -> Memory<B> {
+        let zeros = |(layer, width): &(Layer<B>, usize)| b.tensor(&vec![0.0; slots * layer.kept() * width], *width);
+        Memory { carried: self.layers.iter().map(zeros).collect(), scratch: Default::default() }
     }
 
-    /// All the sound from `sample` on that `frames` decide. They start at its [`Self::first_frame`].
-    pub fn sound(&self, b: &mut B, frames: &[f32], sample: usize, Scratch([x, y, t, u]): &mut Scratch<B>) -> Vec<f32> {
-        b.write(frames, self.width, x);
-        // Which row of the whole signal is the first of `x`.
-        let mut start = self.first_frame(sample);
-        for (index, layer) in self.layers.iter().enumerate() {
-            let wanted = self.layers[index + 1..].iter().rev().fold(sample, |row, layer| layer.source(row));
-            let (skipped, length) = (wanted.saturating_sub(start), x.rows());
-            let causal = |dilation: usize| Conv {
-                first: skipped.cast_signed() - ((TAPS - 1) * dilation).cast_signed(),
-                rows: length.saturating_sub(skipped),
-                dilation,
-                ..Conv::same(length, 1, 1)
-            };
-            let residual = Merge { accumulate: false, skip: Some((&*x, skipped)) };
-            start = match layer {
-                Layer::Snake(waves) => {
-                    b.snake(x, waves, y);
-                    start
-                }
-                Layer::Conv(matrix) => {
-                    b.conv(x, matrix, &causal(1), y, Merge::SET);
-                    wanted
-                }
-                Layer::Stretch { matrix, taps, rate } => {
-                    let conv = Conv { rows: (length + 1).saturating_sub(*taps), ..Conv::same(length, 1, 1) };
-                    b.conv(x, matrix, &conv, y, Merge::SET);
-                    y.reshape(y.cols() / rate);
-                    start * rate
+    /// Keeps what the slots hold.
+    pub fn grow(&self, b: &mut B, slots: usize, m: &mut Memory<B>) {
+        let mut rows = B::Indices::default();
+        for ((layer, _), carried) in self.layers.iter().zip(&mut m.carried) {
+            let old = std::mem::take(carried);
+            b.write_indices(&Vec::from_iter((0..old.rows() as u32).cycle().take(slots * layer.kept())), &mut rows);
+            b.gather(&old, &rows, carried, false);
+        }
+    }
+
+    /// All the new sound that `frames` decide. `parts` say whose the frames are, and afterwards whose the samples are.
+    pub fn sound(&self, b: &mut B, frames: &B::Tensor, parts: &mut [Part], m: &mut Memory<B>) -> Vec<f32> {
+        let [latest, y, t, u] = &mut m.scratch;
+        for (index, ((layer, _), carried)) in self.layers.iter().zip(&mut m.carried).enumerate() {
+            let x = if index == 0 { frames } else { &*latest };
+            match layer {
+                Layer::Snake(waves) => b.snake(x, waves, y),
+                Layer::Stretch { matrix, taps: 1, .. } => b.linear(x, matrix, y, Merge::SET),
+                Layer::Conv(matrix) | Layer::Stretch { matrix, .. } => {
+                    let spans = layer.join(b, x, parts, carried, t);
+                    b.conv(t, matrix, &Conv::over(&spans), y, Merge::SET);
                 }
                 Layer::ConvNext { conv, norm, widen, narrow } => {
-                    b.conv(x, conv, &causal(1), y, Merge::SET);
+                    let spans = layer.join(b, x, parts, carried, t);
+                    b.conv(t, conv, &Conv::over(&spans), y, Merge::SET);
                     b.normed_linear(y, norm, u, widen, t);
-                    b.linear(t, narrow, y, residual);
-                    wanted
+                    b.linear(t, narrow, y, Merge::plus(x));
                 }
                 Layer::Residual { snakes, conv, dilation, mix } => {
                     b.snake(x, &snakes[0], t);
-                    b.conv(t, conv, &causal(*dilation), u, Merge::SET);
-                    b.snake(u, &snakes[1], t);
-                    b.linear(t, mix, y, residual);
-                    wanted
+                    let spans = layer.join(b, t, parts, carried, u);
+                    b.conv(u, conv, &Conv { dilation: *dilation, ..Conv::over(&spans) }, t, Merge::SET);
+                    b.snake(t, &snakes[1], u);
+                    b.linear(u, mix, y, Merge::plus(x));
                 }
-            };
-            std::mem::swap(x, y);
+            }
+            if let Layer::Stretch { rate, .. } = layer {
+                y.reshape(y.cols() / rate);
+                let made = |rows: usize| rows.saturating_sub(layer.kept()) * rate;
+                parts.iter_mut().for_each(|part| part.rows = made(part.rows.start)..made(part.rows.end));
+            }
+            std::mem::swap(latest, y);
         }
         let mut samples = Vec::new();
-        b.read(x, &mut samples);
+        b.read(latest, &mut samples);
         samples.iter_mut().for_each(|sample| *sample = sample.clamp(-1.0, 1.0));
         samples
     }

@@ -1,22 +1,26 @@
 //! SmolVLM's vision tower, a SigLIP encoder, and the connector that makes its patches into the thinker's tokens.
 
+mod entry;
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::encoder::{self, FeedForward, SelfAttention, Stack};
-use super::files::{Tensors, read_json};
-use super::hub::Checkpoint;
-use super::sight::Sight;
-use crate::compute::{
-    Activation, Attention, Backend, KvShape, Layout, Merge, Norm, PAGE_TOKENS, PageTable, Precision, Shape, Weights,
+use super::embeddings::Embeddings;
+use super::encoder::{
+    Embedder, Encoder, FLOAT_COST, FeedForward, Layer, MediaEncoder, Outline, Part, Piece, Scratch, SelfAttention,
+    Stack, Tile,
 };
+use super::error::ModelError;
+use super::files::Tensors;
+use super::roles::VisionEncoder;
+use crate::compute::{Activation, Backend, Merge, Norm, Precision, Shape, Weights};
+use crate::media::{Framing, Pixels};
+pub use entry::Entry;
 
-/// A layer is cut into this many steps, so that speech never waits long for the device.
-pub const STEPS_PER_LAYER: usize = 5;
+pub type Siglip<B> = MediaEncoder<Tower<B>>;
 
 /// The defaults are those of `SmolVLMVisionConfig` in transformers.
 #[derive(Deserialize)]
@@ -47,54 +51,21 @@ impl Default for Config {
     }
 }
 
-pub struct Siglip<B: Backend> {
+pub struct Tower<B: Backend> {
     config: Config,
+    outline: Outline,
     /// Squares of this many patches a side become one token.
     scale: usize,
     patches: B::Matrix,
     positions: B::Tensor,
-    layers: Vec<(SelfAttention<B>, FeedForward<B>)>,
+    layers: Vec<Layer<B>>,
     norm: Norm<B::Tensor>,
     connector: B::Matrix,
 }
 
-/// A picture on its way through the tower.
-pub struct Encoding<B: Backend> {
-    x: B::Tensor,
-    steps: usize,
-}
-
-impl<B: Backend> Encoding<B> {
-    /// Part of its state is in the scratch memory, which no other encoding may use until this is false.
-    pub fn is_in_mid_layer(&self) -> bool {
-        !self.steps.is_multiple_of(STEPS_PER_LAYER)
-    }
-}
-
-pub struct Scratch<B: Backend> {
-    layer: encoder::Scratch<B>,
-    kv: B::Kv,
-    batch: B::Batch,
-    /// The patches in the order that puts each token's side by side.
-    squares: B::Indices,
-}
-
 impl<B: Backend> Siglip<B> {
-    /// `None` for a checkpoint that only reads text. `token_width` is the thinker's.
-    pub fn load(b: &mut B, checkpoint: &Checkpoint, precision: Precision, token_width: usize) -> Result<Option<Self>> {
-        let json: Value = read_json(&checkpoint.file("config.json")?)?;
-        json.get("vision_config")
-            .map(|_| Self::new(b, &json, &Tensors::open(checkpoint)?, precision, token_width))
-            .transpose()
-    }
-
-    pub(super) fn new(
-        b: &mut B,
-        json: &Value,
-        tensors: &Tensors,
-        precision: Precision,
-        token_width: usize,
-    ) -> Result<Self> {
+    /// `token_width` is the thinker's.
+    pub fn new(b: &mut B, json: &Value, tensors: &Tensors, precision: Precision, token_width: usize) -> Result<Self> {
         let config: Config =
             serde_path_to_error::deserialize(&json["vision_config"]).context("cannot understand vision_config")?;
         let Config { hidden_size: width, intermediate_size: hidden, patch_size: patch, image_size, .. } = config;
@@ -120,7 +91,7 @@ impl<B: Backend> Siglip<B> {
                 FeedForward::load(b, stack, &part("layer_norm2"), &part("mlp"))?,
             ))
         };
-        let layers = (0..config.num_hidden_layers).map(&mut layer).collect::<Result<_>>()?;
+        let layers: Vec<_> = (0..config.num_hidden_layers).map(&mut layer).collect::<Result<_>>()?;
         let patches = Weights {
             values: tensors.values(&name("embeddings.patch_embedding.weight"), &[width, 3, patch, patch])?,
             bias: Some(tensors.values(&name("embeddings.patch_embedding.bias"), &[width])?),
@@ -130,7 +101,20 @@ impl<B: Backend> Siglip<B> {
         };
         let positions = tensors.values(&name("embeddings.position_embedding.weight"), &[side * side, width])?;
         let connector = [("model.connector.modality_projection.proj".into(), token_width)];
-        Ok(Self {
+        Ok(Self(Tower {
+            outline: Outline {
+                width,
+                hidden,
+                heads: config.num_attention_heads,
+                // A row of tokens.
+                granule: side * scale,
+                stem_cost: 2 * patches.inputs * width * FLOAT_COST,
+                splits_stem: false,
+                outputs: vec![layers.len() - 1],
+                output_cost: 2 * width * token_width,
+                is_read: true,
+                max_windows: usize::MAX,
+            },
             // Faint edges are small differences between large pixel values, which int8 would round away.
             patches: b.matrix(&patches, Precision::F32),
             positions: b.tensor(&positions, width),
@@ -139,72 +123,93 @@ impl<B: Backend> Siglip<B> {
             layers,
             config,
             scale,
-        })
+        }))
+    }
+}
+
+impl<B: Backend> VisionEncoder<B> for Siglip<B> {
+    fn framing(&self) -> Framing {
+        Framing::Square(self.0.config.image_size as u32)
     }
 
-    /// The side of the square that it looks at, in pixels.
-    pub fn pixels(&self) -> usize {
-        self.config.image_size
+    fn tokens(&self) -> usize {
+        self.0.tokens()
     }
+}
 
+impl<B: Backend> Tower<B> {
     /// In patches.
     fn side(&self) -> usize {
         self.config.image_size / self.config.patch_size
     }
 
-    pub fn tokens(&self) -> usize {
+    fn tokens(&self) -> usize {
         (self.side() / self.scale).pow(2)
     }
 
-    pub fn scratch(&self, b: &mut B) -> Scratch<B> {
-        let (side, scale, heads) = (self.side(), self.scale, self.config.num_attention_heads);
-        let shape = KvShape { layers: 1, heads, head_dim: self.config.hidden_size / heads };
-        let (layer, mut batch, mut squares) = Default::default();
-        b.write_batch(&Layout::single(&PageTable::whole(side * side)), &mut batch);
-        let mut order: Vec<u32> = (0..(side * side) as u32).collect();
-        order.sort_by_key(|&patch| (patch as usize / side / scale, patch as usize % side / scale));
-        b.write_indices(&order, &mut squares);
-        Scratch { layer, kv: b.kv(shape, (side * side).div_ceil(PAGE_TOKENS)), batch, squares }
+    fn patch_values(&self) -> usize {
+        3 * self.config.patch_size.pow(2)
     }
+}
 
-    /// `rgb` is a square of [`Self::pixels`] a side.
-    pub fn begin(&self, b: &mut B, rgb: &[u8], s: &mut Scratch<B>) -> Encoding<B> {
-        let (side, size) = (self.side(), self.config.patch_size);
+impl<B: Backend> Embedder<B> for Tower<B> {
+    type Input = Pixels;
+
+    fn windows(&self, Pixels { width, height, rgb }: &Pixels) -> Result<Vec<Vec<f32>>, ModelError> {
+        let (side, size, pixels) = (self.side(), self.config.patch_size, self.config.image_size);
+        if width != height || rgb.len() != 3 * pixels * pixels {
+            return Err(ModelError::Prompt(format!("a picture of {width} by {height} does not suit the vision tower")));
+        }
         let mut patches = Vec::with_capacity(rgb.len());
         for patch in 0..side * side {
-            let corner = (patch / side * self.pixels() + patch % side) * size;
+            let corner = (patch / side * pixels + patch % side) * size;
             for line in 0..3 * size {
-                let first = 3 * (corner + line % size * self.pixels()) + line / size;
+                let first = 3 * (corner + line % size * pixels) + line / size;
                 patches.extend(rgb[first..].iter().step_by(3).take(size).map(|&level| f32::from(level) / 127.5 - 1.0));
             }
         }
-        let mut x = B::Tensor::default();
-        b.write(&patches, 3 * size * size, &mut s.layer.wide);
-        b.linear(&s.layer.wide, &self.patches, &mut x, Merge::plus(&self.positions));
-        Encoding { x, steps: 0 }
+        Ok(vec![patches])
     }
 
-    /// Takes one step, and gives the result if that was the last.
-    pub fn step(&self, b: &mut B, encoding: &mut Encoding<B>, s: &mut Scratch<B>) -> Option<Sight> {
-        let (x, t) = (&mut encoding.x, &mut s.layer);
-        let Some((attention, feed_forward)) = self.layers.get(encoding.steps / STEPS_PER_LAYER) else {
-            b.norm(x, &self.norm, Activation::None, &mut t.normed, false);
-            b.gather(&t.normed, &s.squares, &mut t.wide, false);
-            t.wide.reshape(self.config.hidden_size * self.scale * self.scale);
-            b.linear(&t.wide, &self.connector, &mut t.attended, Merge::SET);
-            let mut values = Vec::new();
-            b.read(&t.attended, &mut values);
-            return Some(Sight::new(values, self.tokens()));
-        };
-        let all = Attention { layer: 0, heads: self.config.num_attention_heads, causal: false, relative: None };
-        match encoding.steps % STEPS_PER_LAYER {
-            0 => attention.project(b, x, all.layer, &s.batch, &mut s.kv, t),
-            1 => b.attend(&t.wide, &all, &s.batch, &s.kv, &mut t.attended),
-            2 => attention.merge(b, x, t),
-            3 => feed_forward.widen(b, x, t),
-            _ => feed_forward.merge(b, x, t),
-        }
-        encoding.steps += 1;
-        None
+    fn embeddings(&self, _: &Vec<f32>, values: Vec<f32>) -> Embeddings {
+        Embeddings::new(values, self.tokens())
+    }
+}
+
+impl<B: Backend> Encoder<B> for Tower<B> {
+    /// A picture's patches, row by row.
+    type Window = Vec<f32>;
+    type Target = ();
+
+    fn outline(&self) -> &Outline {
+        &self.outline
+    }
+
+    fn layers(&self) -> &[Layer<B>] {
+        &self.layers
+    }
+
+    fn rows(&self, _: &Vec<f32>) -> usize {
+        self.side().pow(2)
+    }
+
+    fn stem(&self, b: &mut B, pieces: &[Piece<Vec<f32>>], _: Part, tile: &mut Tile<B>, s: &mut Scratch<B>) {
+        Piece::upload(b, pieces, |patches| patches, self.patch_values(), &mut s.wide);
+        b.linear(&s.wide, &self.patches, &mut tile.x, Merge::SET);
+        let places: Vec<u32> = pieces.iter().flat_map(|piece| piece.rows.clone()).map(|row| row as u32).collect();
+        b.write_indices(&places, &mut s.indices);
+        b.gather(&self.positions, &s.indices, &mut tile.x, true);
+    }
+
+    fn output(&self, b: &mut B, _: usize, _: &[Piece<Vec<f32>>], tile: &mut Tile<B>, s: &mut Scratch<B>, (): &mut ()) {
+        let (side, scale) = (self.side() as u32, self.scale as u32);
+        // Puts each token's patches side by side.
+        let mut order: Vec<u32> = (0..tile.x.rows() as u32).collect();
+        order.sort_by_key(|patch| (patch / side / scale, patch % side / scale));
+        b.write_indices(&order, &mut s.indices);
+        b.norm(&tile.x, &self.norm, Activation::None, &mut s.normed, false);
+        b.gather(&s.normed, &s.indices, &mut s.wide, false);
+        s.wide.reshape(self.config.hidden_size * self.scale * self.scale);
+        b.linear(&s.wide, &self.connector, &mut tile.out, Merge::SET);
     }
 }

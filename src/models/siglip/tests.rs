@@ -1,10 +1,14 @@
 use image::ImageFormat;
 
 use super::*;
-use crate::compute::Pages;
+use crate::compute::{PageTable, Pages};
 use crate::media::picture::tests::drawn;
+use crate::models::encoder::tests::alone;
+use crate::models::files::read_json;
+use crate::models::hub::Checkpoint;
 use crate::models::llama::{self, Chat, Llama, Message};
 use crate::models::parity::{cpu, distance, recorded, tokens};
+use crate::models::tokens::TokenBatch;
 
 #[test]
 fn features_prompt_and_logits_equal_those_of_transformers() {
@@ -16,24 +20,21 @@ fn features_prompt_and_logits_equal_those_of_transformers() {
         _ => [x / 8, 128 + y / 4, 255 - x / 4].map(|level| level as u8),
     });
     let b = &mut cpu();
-    let llama = Llama::load(b, &checkpoint, Precision::F32, 128).unwrap();
+    let llama = Llama::load(b, &checkpoint, Precision::F32).unwrap();
     let chat = Chat::load(&checkpoint, llama.config.vocabulary).unwrap();
 
     for (precision, feature_limit, logit_limit) in [(Precision::F32, 0.005, 0.03), (Precision::Int8, 0.1, 0.4)] {
-        let tower = Siglip::load(b, &checkpoint, precision, llama.config.width).unwrap().unwrap();
-        let mut scratch = tower.scratch(b);
-        let mut encoding =
-            tower.begin(b, &picture.framed(crate::media::Framing::Square(512)).unwrap().rgb, &mut scratch);
-        let sight = std::iter::repeat_with(|| tower.step(b, &mut encoding, &mut scratch)).flatten().next().unwrap();
-        let pairs = || features.iter().enumerate().flat_map(|(row, wanted)| wanted.iter().zip(sight.row(row)));
+        let tower = load(b, &checkpoint, precision);
+        let seen = alone(&tower, b, picture.framed(tower.framing()).unwrap());
+        let pairs = || features.iter().enumerate().flat_map(|(row, wanted)| wanted.iter().zip(seen.row(row)));
         let error = pairs().map(|(wanted, found)| (wanted - found).powi(2)).sum::<f32>();
         let error = (error / pairs().map(|(wanted, _)| wanted * wanted).sum::<f32>()).sqrt();
 
-        let sights = vec![sight];
-        let message = Message::showing(sights.clone(), expected["question"].as_str().unwrap());
+        let media = vec![seen];
+        let message = Message::showing(media.clone(), expected["question"].as_str().unwrap());
         let prompt = chat.prompt(&[message], 128).unwrap();
         let marked: Vec<u32> =
-            prompt.iter().map(|&token| if token < Sight::FIRST_TOKEN { token } else { 49_190 }).collect();
+            prompt.iter().map(|&token| if token < Embeddings::FIRST_TOKEN { token } else { 49_190 }).collect();
         assert_eq!(marked, tokens(&expected["prompt"]));
 
         // In chunks that cut the picture in two.
@@ -41,8 +42,8 @@ fn features_prompt_and_logits_equal_those_of_transformers() {
         let mut scratch = llama::Scratch::default();
         for rows in [30, prompt.len() - 30] {
             pages.extend(&mut table, rows, |_, _| {}).unwrap();
-            let mut step = llama::Step::default();
-            step.push(&prompt[..table.len()], rows, &sights);
+            let mut step = TokenBatch::default();
+            step.push(&prompt[..table.len()], rows, &media);
             step.layout.push(rows, &table);
             step.wanted.push(rows as u32 - 1);
             llama.forward(b, &step, &mut kv, &mut scratch);
@@ -53,8 +54,8 @@ fn features_prompt_and_logits_equal_those_of_transformers() {
     }
 }
 
-#[test]
-fn a_checkpoint_that_only_reads_has_no_tower() {
-    let checkpoint = Checkpoint::open("HuggingFaceTB/SmolLM2-135M-Instruct").unwrap();
-    assert!(Siglip::load(&mut cpu(), &checkpoint, Precision::Int8, 576).unwrap().is_none());
+pub fn load<B: Backend>(b: &mut B, checkpoint: &Checkpoint, precision: Precision) -> Siglip<B> {
+    let json = read_json(&checkpoint.file("config.json").unwrap()).unwrap();
+    let width = llama::Config::from_json(&json).unwrap().width;
+    Siglip::new(b, &json, &Tensors::open(checkpoint).unwrap(), precision, width).unwrap()
 }

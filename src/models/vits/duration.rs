@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use super::Scratch;
 use super::graph::{Graph, MEAN, SCALE};
 use super::layer::{Layer, spread_inputs, spread_outputs};
-use crate::compute::{Activation, Backend, Merge, Norm};
+use crate::compute::{Activation, Backend, Merge, Norm, Precision};
 
 const SPLINE_BOUND: f32 = 5.0;
 
@@ -25,13 +25,13 @@ struct Stack<B: Backend> {
 }
 
 impl<B: Backend> DurationPredictor<B> {
-    pub fn load(b: &mut B, graph: &Graph, text_width: usize) -> Result<Self> {
+    pub fn load(b: &mut B, precision: Precision, graph: &Graph, text_width: usize) -> Result<Self> {
         let pre = graph.linear("dp.pre", text_width, None)?;
         let width = pre.outputs();
         let condition = Stack {
-            pre: Layer::linear(b, pre),
-            blocks: load_blocks(b, graph, "dp", width)?,
-            post: Layer::linear(b, graph.linear("dp.proj", width, Some(width))?),
+            pre: Layer::linear(b, precision, pre),
+            blocks: load_blocks(b, precision, graph, "dp", width)?,
+            post: Layer::linear(b, precision, graph.linear("dp.proj", width, Some(width))?),
         };
         // The two columns swap before each flow. Inference leaves out the first flow of training.
         let mut flow = |(index, changed): (u8, usize)| {
@@ -42,9 +42,9 @@ impl<B: Backend> DurationPredictor<B> {
             ensure!(bins > 1 && count == 3 * bins - 1, "{name} does not describe a spline");
             let scale = |knot: usize| if knot < 2 * bins { (width as f32).sqrt().recip() } else { 1.0 };
             let stack = Stack {
-                pre: Layer::linear(b, spread_inputs(&pre, 2, |column| (column != changed).then_some(0))),
-                blocks: load_blocks(b, graph, &name, width)?,
-                post: Layer::linear(b, spread_outputs(&knots, count, |knot| Some((knot, scale(knot))))),
+                pre: Layer::linear(b, precision, spread_inputs(&pre, 2, |column| (column != changed).then_some(0))),
+                blocks: load_blocks(b, precision, graph, &name, width)?,
+                post: Layer::linear(b, precision, spread_outputs(&knots, count, |knot| Some((knot, scale(knot))))),
             };
             Ok((stack, changed))
         };
@@ -56,44 +56,59 @@ impl<B: Backend> DurationPredictor<B> {
         })
     }
 
-    /// The length in frames of each row of `text`, from two values of noise for each.
-    pub fn predict(&self, b: &mut B, text: &B::Tensor, noise: &[f32], s: &mut Scratch<B>) -> Vec<f32> {
+    /// For one id.
+    pub fn flops(&self) -> usize {
+        self.condition.flops() + self.flows.iter().map(|(flow, _)| flow.flops()).sum::<usize>()
+    }
+
+    /// The length in frames of each id whose hidden state is in `s.x`, from two values of noise for each.
+    pub fn predict(&self, b: &mut B, lengths: &[usize], noise: &[f32], s: &mut Scratch<B>) -> Vec<f32> {
         let [condition, knots, z, scratch @ ..] = &mut s.tensors;
-        self.condition.apply(b, text, Merge::SET, condition, scratch);
         b.write(noise, 2, z);
+        self.condition.apply(b, &s.x, lengths, Merge::SET, condition, scratch);
         for (flow, changed) in &self.flows {
-            flow.apply(b, z, Merge::plus(condition), knots, scratch);
+            flow.apply(b, z, lengths, Merge::plus(condition), knots, scratch);
             b.invert_spline(knots, SPLINE_BOUND, z, *changed);
         }
-        let mut values = Vec::new();
-        b.read(z, &mut values);
-        values.iter().step_by(2).map(|z| ((z - self.mean) * self.scale).exp()).collect()
+        b.read(z, &mut s.host);
+        s.host.iter().step_by(2).map(|z| ((z - self.mean) * self.scale).exp()).collect()
     }
 }
 
 impl<B: Backend> Stack<B> {
+    fn flops(&self) -> usize {
+        self.pre.flops + self.blocks.iter().flatten().map(|(layer, _)| layer.flops).sum::<usize>() + self.post.flops
+    }
+
     fn apply(
         &self,
         b: &mut B,
         input: &B::Tensor,
+        lengths: &[usize],
         condition: Merge<B::Tensor>,
         out: &mut B::Tensor,
         [x, convolved, normed]: &mut [B::Tensor; 3],
     ) {
-        self.pre.apply(b, input, x, condition);
+        self.pre.apply(b, input, lengths, x, condition);
         for [(depthwise, first_norm), (pointwise, second_norm)] in &self.blocks {
-            depthwise.apply(b, x, convolved, Merge::SET);
+            depthwise.apply(b, x, lengths, convolved, Merge::SET);
             b.norm(convolved, first_norm, Activation::Gelu, normed, false);
-            pointwise.apply(b, normed, convolved, Merge::SET);
+            pointwise.apply(b, normed, lengths, convolved, Merge::SET);
             b.norm(convolved, second_norm, Activation::Gelu, x, true);
         }
-        self.post.apply(b, x, out, Merge::SET);
+        self.post.apply(b, x, lengths, out, Merge::SET);
     }
 }
 
 type Block<B> = [(Layer<B>, Norm<<B as Backend>::Tensor>); 2];
 
-fn load_blocks<B: Backend>(b: &mut B, graph: &Graph, stack: &str, width: usize) -> Result<Vec<Block<B>>> {
+fn load_blocks<B: Backend>(
+    b: &mut B,
+    precision: Precision,
+    graph: &Graph,
+    stack: &str,
+    width: usize,
+) -> Result<Vec<Block<B>>> {
     let norms = format!("{stack}.convs.norms");
     let block = |index: usize| {
         // As a dense layer with one diagonal: too small a share of the work to earn an operation of its own.
@@ -106,8 +121,11 @@ fn load_blocks<B: Backend>(b: &mut B, graph: &Graph, stack: &str, width: usize) 
         (weights.values, weights.inputs) = (dense, width);
         let pointwise = graph.linear(&format!("{stack}.convs.convs_1x1.{index}"), width, Some(width))?;
         Ok([
-            (Layer::new(b, depthwise, Activation::None), graph.norm(b, &format!("{norms}_1.{index}"), width)?),
-            (Layer::linear(b, pointwise), graph.norm(b, &format!("{norms}_2.{index}"), width)?),
+            (
+                Layer::new(b, precision, depthwise, Activation::None),
+                graph.norm(b, &format!("{norms}_1.{index}"), width)?,
+            ),
+            (Layer::linear(b, precision, pointwise), graph.norm(b, &format!("{norms}_2.{index}"), width)?),
         ])
     };
     (0..graph.count(|index| format!("{stack}.convs.convs_sep.{index}"))).map(block).collect()

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use super::graph::Graph;
 use super::{Scratch, Vits, untrained};
-use crate::compute::Cpu;
+use crate::compute::{Cpu, Precision};
 use crate::models::files::random_values;
 
 static VOICE: LazyLock<Graph> = LazyLock::new(|| {
@@ -24,7 +24,7 @@ static VOICE: LazyLock<Graph> = LazyLock::new(|| {
 
 fn load(cpu: &mut Cpu, mut graph: Graph) -> anyhow::Result<Vits<Cpu>> {
     graph.speak_as(1)?;
-    Vits::new(cpu, untrained::card(), &graph)
+    Vits::new(cpu, untrained::card(), &graph, Precision::F32)
 }
 
 pub fn onnx(bytes: &[u8]) {

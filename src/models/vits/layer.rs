@@ -1,23 +1,25 @@
 //! A convolution on the device, and the rearrangements that fold VITS's splits and flips into weights.
 
 use super::graph::Convolution;
-use crate::compute::{Activation, Backend, Conv, Merge, Precision, Shape, Weights};
+use crate::compute::{Activation, Backend, Conv, ConvSpan, Merge, Precision, Weights};
 
-/// Always f32: these layers are small, and rounding them is audible.
 pub struct Layer<B: Backend> {
     pub matrix: B::Matrix,
     pub taps: usize,
     pub dilation: usize,
+    /// The operations that one row takes.
+    pub flops: usize,
 }
 
 impl<B: Backend> Layer<B> {
-    pub fn new(b: &mut B, conv: Convolution, activation: Activation) -> Self {
+    pub fn new(b: &mut B, precision: Precision, conv: Convolution, activation: Activation) -> Self {
         let Convolution { weights, dilation } = conv;
-        Self { taps: weights.taps, dilation, matrix: b.matrix(&weights.with(activation), Precision::F32) }
+        let (taps, flops) = (weights.taps, 2 * weights.values.len());
+        Self { taps, dilation, flops, matrix: b.matrix(&weights.with(activation), precision) }
     }
 
-    pub fn linear(b: &mut B, weights: Weights) -> Self {
-        Self::new(b, Convolution { weights, dilation: 1 }, Activation::None)
+    pub fn linear(b: &mut B, precision: Precision, weights: Weights) -> Self {
+        Self::new(b, precision, Convolution { weights, dilation: 1 }, Activation::None)
     }
 
     /// How many rows it reads to either side.
@@ -25,8 +27,26 @@ impl<B: Backend> Layer<B> {
         (self.taps - 1) / 2 * self.dilation
     }
 
-    pub fn apply(&self, b: &mut B, x: &B::Tensor, out: &mut B::Tensor, merge: Merge<B::Tensor>) {
-        b.conv(x, &self.matrix, &Conv::same(x.rows(), self.taps, self.dilation), out, merge);
+    /// `x` stacks sequences of these `lengths`, each of which is padded with zeros.
+    pub fn apply(&self, b: &mut B, x: &B::Tensor, lengths: &[usize], out: &mut B::Tensor, merge: Merge<B::Tensor>) {
+        if self.taps == 1 {
+            return b.linear(x, &self.matrix, out, merge);
+        }
+        let rows = lengths.iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length)..*end));
+        let spans: Vec<_> = rows.map(|rows| ConvSpan::same(rows, self.taps, self.dilation)).collect();
+        self.apply_to_spans(b, x, &spans, 1.0, out, merge);
+    }
+
+    pub fn apply_to_spans(
+        &self,
+        b: &mut B,
+        x: &B::Tensor,
+        spans: &[ConvSpan],
+        leak: f32,
+        out: &mut B::Tensor,
+        merge: Merge<B::Tensor>,
+    ) {
+        b.conv(x, &self.matrix, &Conv { dilation: self.dilation, leak, ..Conv::over(spans) }, out, merge);
     }
 }
 

@@ -1,11 +1,15 @@
 //! The text encoder: from phonemes to the Gaussian that each one's frames are drawn from.
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
 
 use super::Scratch;
 use super::graph::Graph;
 use super::layer::Layer;
-use crate::compute::{Activation, Attention, Backend, KvShape, Layout, Merge, Norm, PAGE_TOKENS, PageTable};
+use crate::compute::{
+    Activation, Attention, Backend, KvShape, Layout, Merge, Norm, PAGE_TOKENS, PageTable, Pages, Precision,
+};
 
 pub struct TextEncoder<B: Backend> {
     pub symbols: usize,
@@ -18,6 +22,12 @@ pub struct TextEncoder<B: Backend> {
     stats: Layer<B>,
 }
 
+/// The keys and values of one layer, for the clauses of one pass.
+pub struct Cache<B: Backend> {
+    kv: B::Kv,
+    pages: usize,
+}
+
 struct Block<B: Backend> {
     qkv: Layer<B>,
     relative: [B::Tensor; 2],
@@ -28,13 +38,14 @@ struct Block<B: Backend> {
 }
 
 impl<B: Backend> TextEncoder<B> {
-    pub fn load(b: &mut B, graph: &Graph) -> Result<Self> {
+    pub fn load(b: &mut B, precision: Precision, graph: &Graph) -> Result<Self> {
         let (mut embeddings, [symbols, width]) = graph.weight("enc_p.emb")?;
         embeddings.iter_mut().for_each(|value| *value *= (width as f32).sqrt());
         let (_, [_, _, head_dim]) = graph.tensor("enc_p.encoder.attn_layers.0.emb_rel_k")?;
         ensure!(width.is_multiple_of(head_dim), "its text encoder does not divide into heads");
         let count = graph.count(|index| format!("enc_p.encoder.attn_layers.{index}.conv_q"));
-        let blocks = (0..count).map(|index| Block::load(b, graph, index, width, head_dim)).collect::<Result<_>>()?;
+        let blocks =
+            (0..count).map(|index| Block::load(b, precision, graph, index, width, head_dim)).collect::<Result<_>>()?;
         let stats = graph.linear("enc_p.proj", width, None)?;
         ensure!(stats.outputs().is_multiple_of(4), "its latent channels do not divide in two");
         Ok(Self {
@@ -44,37 +55,79 @@ impl<B: Backend> TextEncoder<B> {
             embeddings: b.tensor(&embeddings, width),
             kv_shape: KvShape { layers: 1, heads: width / head_dim, head_dim },
             blocks,
-            stats: Layer::linear(b, stats),
+            stats: Layer::linear(b, precision, stats),
         })
     }
 
-    /// Gives the hidden states, and the means and log-deviations.
-    pub fn encode(&self, b: &mut B, ids: &[u32], s: &mut Scratch<B>) -> (B::Tensor, B::Tensor) {
-        let (mut x, mut stats, mut batch): (B::Tensor, B::Tensor, B::Batch) = Default::default();
-        let mut kv = b.kv(self.kv_shape, ids.len().div_ceil(PAGE_TOKENS));
-        b.write_batch(&Layout::single(&PageTable::whole(ids.len())), &mut batch);
+    pub fn layers(&self) -> usize {
+        self.blocks.len()
+    }
+
+    /// For one id, not counting attention.
+    pub fn layer_flops(&self) -> usize {
+        self.blocks.first().map_or(0, |block| block.qkv.flops + block.out.flops + block.up.flops + block.down.flops)
+    }
+
+    /// Voices with the same heads share a cache.
+    fn cache_key(&self) -> [usize; 2] {
+        [self.kv_shape.heads, self.kv_shape.head_dim]
+    }
+
+    /// Grows its cache, if that has room for fewer ids than these.
+    pub fn reserve(&self, b: &mut B, ids: usize, s: &mut Scratch<B>) {
+        let pages = ids.div_ceil(PAGE_TOKENS).next_power_of_two();
+        if s.caches.get(&self.cache_key()).is_none_or(|cache| cache.pages < pages) {
+            s.caches.insert(self.cache_key(), Cache { kv: b.kv(self.kv_shape, pages), pages });
+        }
+    }
+
+    pub fn embed(&self, b: &mut B, ids: &[u32], s: &mut Scratch<B>) {
         b.write_indices(ids, &mut s.indices);
-        b.gather(&self.embeddings, &s.indices, &mut x, false);
-        let [wide, narrow, ..] = &mut s.tensors;
-        for block in &self.blocks {
-            block.qkv.apply(b, &x, wide, Merge::SET);
-            b.store_kv(wide, None, &batch, &mut kv, 0);
+        b.gather(&self.embeddings, &s.indices, &mut s.x, false);
+    }
+
+    /// Passes the hidden states in `s.x`, those of clauses with these `lengths`, through some of its layers.
+    pub fn encode(&self, b: &mut B, lengths: &[usize], layers: Range<usize>, s: &mut Scratch<B>) {
+        let page_count: usize = lengths.iter().map(|length| length.div_ceil(PAGE_TOKENS)).sum();
+        let (mut pages, mut layout) = (Pages::new(page_count), Layout::default());
+        for &length in lengths {
+            let mut table = PageTable::default();
+            pages.extend(&mut table, length, |_, _| {}).expect("the pages were counted");
+            layout.push(length, &table);
+        }
+        b.write_batch(&layout, &mut s.batch);
+        self.reserve(b, page_count * PAGE_TOKENS, s);
+        let kv = &mut s.caches.get_mut(&self.cache_key()).expect("the cache was reserved").kv;
+        let (x, batch, [wide, narrow, ..]) = (&mut s.x, &s.batch, &mut s.tensors);
+        for block in &self.blocks[layers] {
+            block.qkv.apply(b, x, lengths, wide, Merge::SET);
+            b.store_kv(wide, None, batch, kv, 0);
             let relative = Some((&block.relative[0], &block.relative[1]));
             let attention = Attention { layer: 0, heads: self.kv_shape.heads, causal: false, relative };
-            b.attend(wide, &attention, &batch, &kv, narrow);
-            block.out.apply(b, narrow, wide, Merge::plus(&x));
-            b.norm(wide, &block.norms[0], Activation::None, &mut x, false);
-            block.up.apply(b, &x, wide, Merge::SET);
-            block.down.apply(b, wide, narrow, Merge::plus(&x));
-            b.norm(narrow, &block.norms[1], Activation::None, &mut x, false);
+            b.attend(wide, &attention, batch, kv, narrow);
+            block.out.apply(b, narrow, lengths, wide, Merge::plus(x));
+            b.norm(wide, &block.norms[0], Activation::None, x, false);
+            block.up.apply(b, x, lengths, wide, Merge::SET);
+            block.down.apply(b, wide, lengths, narrow, Merge::plus(x));
+            b.norm(narrow, &block.norms[1], Activation::None, x, false);
         }
-        self.stats.apply(b, &x, &mut stats, Merge::SET);
-        (x, stats)
+    }
+
+    /// The means and log-deviations for each row of hidden states.
+    pub fn gaussians(&self, b: &mut B, hidden: &B::Tensor, out: &mut B::Tensor) {
+        b.linear(hidden, &self.stats.matrix, out, Merge::SET);
     }
 }
 
 impl<B: Backend> Block<B> {
-    fn load(b: &mut B, graph: &Graph, index: usize, width: usize, head_dim: usize) -> Result<Self> {
+    fn load(
+        b: &mut B,
+        precision: Precision,
+        graph: &Graph,
+        index: usize,
+        width: usize,
+        head_dim: usize,
+    ) -> Result<Self> {
         let part = |name| graph.linear(&format!("enc_p.encoder.attn_layers.{index}.conv_{name}"), width, Some(width));
         let mut relative = |name: &str| {
             let name = format!("enc_p.encoder.attn_layers.{index}.emb_rel_{name}");
@@ -89,11 +142,11 @@ impl<B: Backend> Block<B> {
         let mut norm = |which: u8| graph.norm(b, &format!("enc_p.encoder.norm_layers_{which}.{index}"), width);
         Ok(Self {
             norms: [norm(1)?, norm(2)?],
-            qkv: Layer::linear(b, part("q")?.stack(part("k")?).stack(part("v")?)),
+            qkv: Layer::linear(b, precision, part("q")?.stack(part("k")?).stack(part("v")?)),
             relative,
-            out: Layer::linear(b, part("o")?),
-            up: Layer::new(b, up, Activation::Relu),
-            down: Layer::new(b, down, Activation::None),
+            out: Layer::linear(b, precision, part("o")?),
+            up: Layer::new(b, precision, up, Activation::Relu),
+            down: Layer::new(b, precision, down, Activation::None),
         })
     }
 }

@@ -4,13 +4,17 @@ use anyhow::Result;
 
 use super::card::{AudioCard, Card, EspeakCard, InferenceCard};
 use super::graph::{Graph, MEAN, SCALE};
-use super::{Manner, Scratch, Vits};
-use crate::compute::Backend;
+use super::hifigan::Chunk;
+use super::synthesis::{Manner, Phase, Synthesis};
+use super::{Scratch, Vits};
+use crate::compute::{Backend, Precision};
 use crate::models::files::random_values;
 
 /// Every symbol lasts between two and three frames, so that rounding cannot change a clause's length.
 const DURATION_SCALE: f32 = 0.01;
 const LOG_FRAMES: f32 = 0.9;
+/// The speed at which that comes to about 14 letters a second.
+pub const PACE: f32 = 1.25;
 
 struct Builder(Graph);
 
@@ -108,33 +112,45 @@ pub fn graph(width: usize, [text_layers, flow_layers]: [usize; 2], channels: usi
 }
 
 pub fn card() -> Card {
+    // These hold all of the IPA that espeak-ng writes.
+    let symbols = (' '..='χ').chain(['ᵻ']);
     Card {
         audio: AudioCard { sample_rate: 22_050 },
         espeak: EspeakCard { voice: "en-us".into() },
         inference: InferenceCard { noise_scale: 0.667, length_scale: 1.0, noise_w: 0.8 },
-        phoneme_id_map: (' '..='~').map(|symbol| (symbol.into(), vec![symbol.into()])).collect(),
+        phoneme_id_map: symbols.map(|symbol| (symbol.into(), vec![u32::from(symbol) % 256])).collect(),
         ..Card::default()
     }
 }
 
 impl<B: Backend> Vits<B> {
-    pub fn untrained(b: &mut B, is_tiny: bool) -> Result<Self> {
+    pub fn untrained(b: &mut B, is_tiny: bool, precision: Precision) -> Result<Self> {
         let graph = if is_tiny { graph(20, [2, 2], 24, &[4, 2]) } else { graph(192, [6, 4], 256, &[8, 8, 4]) };
-        Self::new(b, card(), &graph)
+        Self::new(b, card(), &graph, precision)
     }
 
     /// What an untrained voice's duration predictor makes of some ids, before that is scaled down to almost nothing.
     pub fn raw_durations(&self, b: &mut B, ids: &[u32], s: &mut Scratch<B>) -> Vec<f32> {
-        let (hidden, _) = self.text.encode(b, ids, s);
-        let lengths = self.durations.predict(b, &hidden, &random_values("noise", &[2 * ids.len(), 1]), s);
+        self.text.embed(b, ids, s);
+        self.text.encode(b, &[ids.len()], 0..self.text.layers(), s);
+        let lengths = self.durations.predict(b, &[ids.len()], &random_values("noise", &[2 * ids.len(), 1]), s);
         lengths.into_iter().map(|length| (length.ln() - LOG_FRAMES) / DURATION_SCALE).collect()
+    }
+
+    /// Takes one clause through every phase.
+    pub(super) fn synthesise(&self, b: &mut B, symbols: &str, manner: Manner, s: &mut Scratch<B>) -> Synthesis {
+        let mut clause = self.begin(&symbols.chars().collect::<Vec<_>>(), manner);
+        while clause.phase != Phase::Done {
+            clause.draw_noise();
+            self.advance(b, &mut [&mut clause], usize::MAX, s);
+        }
+        clause
     }
 
     /// The first `frames` of a clause, as a reply's first chunk is made.
     pub fn first_sound(&self, b: &mut B, symbols: &str, frames: usize, s: &mut Scratch<B>) -> Vec<f32> {
-        let symbols: Vec<char> = symbols.chars().collect();
-        let mut clause = self.begin(b, &symbols, Manner { speed: 1.0, noise: 1.0, seed: 1 }, s);
-        while !self.refine(b, &mut clause, s) {}
-        self.sound(b, &clause, 0..frames.min(clause.count()), s)
+        let clause = self.synthesise(b, symbols, Manner { speed: 1.0, noise: 1.0, seed: 1 }, s);
+        let chunk = Chunk { frames: &clause.values, wanted: 0..frames.min(clause.frames()) };
+        self.hifigan.decode(b, &[chunk], s).swap_remove(0)
     }
 }

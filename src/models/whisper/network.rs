@@ -1,19 +1,29 @@
 //! Whisper's encoder and decoder.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, ensure};
+use derive_where::derive_where;
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::compute::{
-    Activation, Attention, Backend, Conv, KvShape, Layout, Merge, Norm, PAGE_TOKENS, PageTable, Precision, Shape,
+    Activation, Attention, Backend, Conv, ConvSpan, KvShape, Layout, Merge, Norm, PAGE_TOKENS, PageTable, Precision,
 };
-use crate::models::encoder::{self, FeedForward, SelfAttention, Stack};
+use crate::media::Mel;
+use crate::models::encoder::{
+    self, Encoder, FLOAT_COST, FeedForward, Layer, Outline, Part, Piece, SelfAttention, Stack, Tile,
+};
 use crate::models::files::{Tensors, read_json};
 use crate::models::hub::Checkpoint;
 
 /// The encoder's positions in its full window of 30 seconds.
-pub const AUDIO_POSITIONS: usize = 1500;
+const AUDIO_POSITIONS: usize = 1500;
 pub const TEXT_POSITIONS: usize = 448;
+/// A slot's pages of the decoder's cache hold a window of audio, and then its text.
+const AUDIO_PAGES: usize = AUDIO_POSITIONS.div_ceil(PAGE_TOKENS);
+const SLOT_PAGES: usize = AUDIO_PAGES + TEXT_POSITIONS.div_ceil(PAGE_TOKENS);
+pub const SLOT_TOKENS: usize = SLOT_PAGES * PAGE_TOKENS;
 const EPSILON: f32 = 1e-5;
 
 #[derive(Debug, Deserialize)]
@@ -34,9 +44,12 @@ impl Config {
         Self::from_json(&read_json(&checkpoint.file("config.json")?)?)
     }
 
+    pub fn kv_shape(&self) -> KvShape {
+        let heads = self.decoder_attention_heads;
+        KvShape { layers: self.decoder_layers, heads, head_dim: self.d_model / heads }
+    }
+
     pub fn from_json(json: &Value) -> Result<Self> {
-        let kind = json["model_type"].as_str().unwrap_or_default();
-        ensure!(kind == "whisper", "its model_type is {kind:?}, and hearing needs whisper");
         let config: Self = serde_path_to_error::deserialize(json).context("cannot understand config.json")?;
         for heads in [config.encoder_attention_heads, config.decoder_attention_heads] {
             let width = config.d_model;
@@ -49,9 +62,10 @@ impl Config {
 
 pub struct Network<B: Backend> {
     pub config: Config,
+    outline: Outline,
     convs: [B::Matrix; 2],
     audio_positions: B::Tensor,
-    encoder: Vec<(SelfAttention<B>, FeedForward<B>)>,
+    encoder: Vec<Layer<B>>,
     encoder_norm: Norm<B::Tensor>,
     embeddings: B::Matrix,
     text_positions: B::Tensor,
@@ -66,33 +80,53 @@ struct CrossAttention<B: Backend> {
     out: B::Matrix,
 }
 
-/// A window of audio on its way through the encoder.
-pub struct Encoding<B: Backend> {
-    x: B::Tensor,
-    next_layer: usize,
+/// A window of audio, by frame.
+pub struct Spectrogram {
+    pub values: Vec<f32>,
+    pub frames: usize,
 }
 
-impl<B: Backend> Encoding<B> {
-    pub fn positions(&self) -> usize {
-        self.x.rows()
+impl Spectrogram {
+    pub fn new(mel: &Mel, samples: &[f32], frames: usize) -> Self {
+        Self { values: mel.compute(samples, frames), frames }
+    }
+
+    /// In the encoder.
+    pub fn rows(&self) -> usize {
+        self.frames / 2
     }
 }
 
 /// The new tokens of several transcripts.
 #[derive(Default)]
-pub struct Step {
-    pub tokens: Vec<u32>,
-    pub positions: Vec<u32>,
-    pub text: Layout,
+pub struct DecoderInput {
+    tokens: Vec<u32>,
+    positions: Vec<u32>,
+    text: Layout,
     /// The same rows, over the pages of each transcript's audio.
-    pub audio: Layout,
+    audio: Layout,
+    /// The rows that get logits.
     pub wanted: Vec<u32>,
 }
 
+impl DecoderInput {
+    /// Adds tokens to the `known` ones of a slot, whose window has `audio_rows`.
+    pub fn push(&mut self, slot: usize, audio_rows: usize, known: usize, tokens: &[u32]) {
+        self.tokens.extend(tokens);
+        self.positions.extend(known as u32..(known + tokens.len()) as u32);
+        self.text.push(tokens.len(), &PageTable::contiguous(slot * SLOT_PAGES + AUDIO_PAGES, known + tokens.len()));
+        self.audio.push(tokens.len(), &PageTable::contiguous(slot * SLOT_PAGES, audio_rows));
+    }
+
+    pub fn want_last(&mut self) {
+        self.wanted.push(self.tokens.len() as u32 - 1);
+    }
+}
+
+/// For the decoder.
+#[derive_where(Default)]
 pub struct Scratch<B: Backend> {
     layer: encoder::Scratch<B>,
-    /// One layer's worth: nothing reads an encoder layer's keys again.
-    encoder_kv: B::Kv,
     /// The tokens, their positions, and the rows that are wanted.
     indices: [B::Indices; 3],
     text: B::Batch,
@@ -102,10 +136,6 @@ pub struct Scratch<B: Backend> {
 }
 
 impl<B: Backend> Network<B> {
-    pub fn load(b: &mut B, checkpoint: &Checkpoint, precision: Precision) -> Result<Self> {
-        Self::new(b, Config::read(checkpoint)?, &Tensors::open(checkpoint)?, precision)
-    }
-
     pub fn new(b: &mut B, config: Config, tensors: &Tensors, precision: Precision) -> Result<Self> {
         let width = config.d_model;
         let stack =
@@ -131,6 +161,18 @@ impl<B: Backend> Network<B> {
         let conv = |name, inputs| tensors.conv(name, width, inputs, 3).map(|conv| conv.with(Activation::Gelu));
         let positions = |side, count| tensors.values(&format!("model.{side}.embed_positions.weight"), &[count, width]);
         Ok(Self {
+            outline: Outline {
+                width,
+                hidden: config.encoder_ffn_dim,
+                heads: config.encoder_attention_heads,
+                granule: 1,
+                stem_cost: 6 * width * (2 * config.num_mel_bins * FLOAT_COST + width),
+                splits_stem: false,
+                outputs: vec![config.encoder_layers - 1; config.decoder_layers],
+                output_cost: 4 * width * width,
+                is_read: false,
+                max_windows: usize::MAX,
+            },
             convs: [
                 // Small, and its inputs are not yet normalised.
                 b.matrix(&conv("model.encoder.conv1", config.num_mel_bins)?, Precision::F32),
@@ -158,56 +200,24 @@ impl<B: Backend> Network<B> {
     }
 
     /// The decoder's cache, which holds the pages of both text and audio.
-    pub fn kv_shape(&self) -> KvShape {
-        let heads = self.config.decoder_attention_heads;
-        KvShape { layers: self.decoder.len(), heads, head_dim: self.config.d_model / heads }
+    pub fn kv(&self, b: &mut B, slots: usize) -> B::Kv {
+        b.kv(self.config.kv_shape(), slots * SLOT_PAGES)
     }
 
-    pub fn scratch(&self, b: &mut B) -> Scratch<B> {
-        let heads = self.config.encoder_attention_heads;
-        let shape = KvShape { layers: 1, heads, head_dim: self.config.d_model / heads };
-        let encoder_kv = b.kv(shape, AUDIO_POSITIONS.div_ceil(PAGE_TOKENS));
-        let (layer, indices, text, audio, x, logits) = Default::default();
-        Scratch { layer, encoder_kv, indices, text, audio, x, logits }
+    /// Of one token in the decoder, in the units of [`encoder::STEP_COST`].
+    pub fn token_cost(&self, audio_rows: usize) -> usize {
+        let Config { d_model: width, decoder_ffn_dim: hidden, .. } = self.config;
+        self.decoder.len() * width * (12 * width + 4 * hidden + 4 * audio_rows * FLOAT_COST)
     }
 
-    pub fn begin_encoding(&self, b: &mut B, mel: &[f32], s: &mut Scratch<B>) -> Encoding<B> {
-        b.write(mel, self.config.num_mel_bins, &mut s.x);
-        let (frames, mut x) = (s.x.rows(), B::Tensor::default());
-        b.conv(&s.x, &self.convs[0], &Conv::same(frames, 3, 1), &mut s.layer.wide, Merge::SET);
-        let halving = Conv { rows: frames / 2, stride: 2, ..Conv::same(frames, 3, 1) };
-        b.conv(&s.layer.wide, &self.convs[1], &halving, &mut x, Merge::plus(&self.audio_positions));
-        Encoding { x, next_layer: 0 }
-    }
-
-    /// Runs the next layer, unless all have run.
-    pub fn encode_layer(&self, b: &mut B, encoding: &mut Encoding<B>, s: &mut Scratch<B>) -> bool {
-        let Some((attention, feed_forward)) = self.encoder.get(encoding.next_layer) else { return false };
-        b.write_batch(&Layout::single(&PageTable::whole(encoding.positions())), &mut s.audio);
-        let all = Attention { layer: 0, heads: self.config.encoder_attention_heads, causal: false, relative: None };
-        attention.add_to(b, &mut encoding.x, &all, &s.audio, &mut s.encoder_kv, &mut s.layer);
-        feed_forward.add_to(b, &mut encoding.x, &mut s.layer);
-        encoding.next_layer += 1;
-        true
-    }
-
-    /// Files what the decoder will attend to in `pages`.
-    pub fn store(&self, b: &mut B, encoding: &Encoding<B>, pages: &PageTable, kv: &mut B::Kv, s: &mut Scratch<B>) {
-        b.norm(&encoding.x, &self.encoder_norm, Activation::None, &mut s.x, false);
-        b.write_batch(&Layout::single(pages), &mut s.audio);
-        for (index, (_, cross, _)) in self.decoder.iter().enumerate() {
-            b.linear(&s.x, &cross.key_and_value, &mut s.layer.wide, Merge::SET);
-            b.store_kv(&mut s.layer.wide, None, &s.audio, kv, index);
-        }
-    }
-
-    pub fn decode(&self, b: &mut B, step: &Step, kv: &mut B::Kv, s: &mut Scratch<B>) {
-        b.write_batch(&step.text, &mut s.text);
-        b.write_batch(&step.audio, &mut s.audio);
-        for (values, indices) in [&step.tokens, &step.positions, &step.wanted].into_iter().zip(&mut s.indices) {
+    /// Leaves the logits of the wanted rows in `s`.
+    pub fn decode(&self, b: &mut B, input: &DecoderInput, kv: &mut B::Kv, s: &mut Scratch<B>) {
+        b.write_batch(&input.text, &mut s.text);
+        b.write_batch(&input.audio, &mut s.audio);
+        for (values, indices) in [&input.tokens, &input.positions, &input.wanted].into_iter().zip(&mut s.indices) {
             b.write_indices(values, indices);
         }
-        b.repeated(step.text.only_decodes(), |b| self.run_decoder(b, kv, s));
+        b.graph(input.text.only_decodes(), |b| self.run_decoder(b, kv, s));
     }
 
     fn run_decoder(&self, b: &mut B, kv: &mut B::Kv, s: &mut Scratch<B>) {
@@ -225,5 +235,68 @@ impl<B: Backend> Network<B> {
         }
         b.gather(&s.x, wanted, &mut t.attended, false);
         b.normed_linear(&t.attended, &self.decoder_norm, &mut t.normed, &self.embeddings, &mut s.logits);
+    }
+}
+
+/// Its outputs are the keys and values that each layer of the decoder attends to.
+impl<B: Backend> Encoder<B> for Network<B> {
+    type Window = Spectrogram;
+    type Target = B::Kv;
+
+    fn outline(&self) -> &Outline {
+        &self.outline
+    }
+
+    fn layers(&self) -> &[Layer<B>] {
+        &self.encoder
+    }
+
+    fn rows(&self, window: &Spectrogram) -> usize {
+        window.rows()
+    }
+
+    fn stem(&self, b: &mut B, pieces: &[Piece<Spectrogram>], _: Part, tile: &mut Tile<B>, s: &mut encoder::Scratch<B>) {
+        let (bins, mut mel, mut frames) = (self.config.num_mel_bins, Vec::new(), 0);
+        let (mut first, mut second) = (Vec::new(), Vec::new());
+        for Piece { window, rows, .. } in pieces {
+            // Each convolution reads one row to either side, and the second has a stride of two.
+            let made = (2 * rows.start).saturating_sub(1)..2 * rows.end;
+            let read = made.start.saturating_sub(1)..window.frames.min(made.end + 1);
+            let span = |top: usize, held: &Range<usize>, centre: usize, rows: usize, skip: usize| ConvSpan {
+                first: (top + centre - held.start).cast_signed() - 1,
+                valid: top..top + held.len(),
+                rows,
+                skip,
+            };
+            first.push(span(mel.len() / bins, &read, made.start, made.len(), 0));
+            second.push(span(frames, &made, 2 * rows.start, rows.len(), rows.start));
+            mel.extend(&window.values[read.start * bins..read.end * bins]);
+            frames += made.len();
+        }
+        b.write(&mel, bins, &mut s.normed);
+        b.conv(&s.normed, &self.convs[0], &Conv::over(&first), &mut s.wide, Merge::SET);
+        let halving = Conv { stride: 2, ..Conv::over(&second) };
+        b.conv(&s.wide, &self.convs[1], &halving, &mut tile.x, Merge::plus(&self.audio_positions));
+    }
+
+    fn output(
+        &self,
+        b: &mut B,
+        layer: usize,
+        pieces: &[Piece<Spectrogram>],
+        tile: &mut Tile<B>,
+        s: &mut encoder::Scratch<B>,
+        kv: &mut B::Kv,
+    ) {
+        if layer == 0 {
+            let mut layout = Layout::default();
+            for Piece { rows, slot, .. } in pieces {
+                layout.push(rows.len(), &PageTable::contiguous(slot * SLOT_PAGES, rows.end));
+            }
+            b.write_batch(&layout, &mut tile.stored);
+            b.norm(&tile.x, &self.encoder_norm, Activation::None, &mut tile.out, false);
+        }
+        b.linear(&tile.out, &self.decoder[layer].1.key_and_value, &mut s.wide, Merge::SET);
+        b.store_kv(&mut s.wide, None, &tile.stored, kv, layer);
     }
 }

@@ -1,13 +1,14 @@
-use std::sync::Arc;
+use serde_json::{Map, Value, json};
 
-use serde_json::Value;
-
-use super::network::{Config, Step};
+use super::network::Spectrogram;
 use super::*;
-use crate::compute::{PageTable, Pages, twins};
+use crate::compute::{Cpu, twins};
 use crate::media::{MODEL_RATE, read_audio};
+use crate::models::batch::run;
+use crate::models::encoder::tests::{HasSlots, SHARED, assert_batched_equals_alone, begun, step};
 use crate::models::files::read_json;
 use crate::models::parity::{cpu, cuda, distance, fixture, recorded, tokens};
+use crate::models::trial::{self, Size};
 
 const ENGLISH: &str = "openai/whisper-tiny.en";
 const TURBO: &str = "openai/whisper-large-v3-turbo";
@@ -16,51 +17,78 @@ fn question() -> Vec<f32> {
     read_audio(&fixture("question.wav"), MODEL_RATE).unwrap()
 }
 
-fn transcribe(utterances: &[Vec<f32>], min_window_s: usize) -> Vec<Transcript> {
-    let mut cpu = cpu();
-    let checkpoint = Checkpoint::open("openai/whisper-tiny").unwrap();
-    let whisper = Arc::new(Whisper::load(&mut cpu, &checkpoint, Precision::Int8).unwrap());
-    let mut transcriber = Transcriber::new(&mut cpu, whisper, min_window_s, utterances.len());
-    let mut all: Vec<_> = utterances.iter().map(|samples| transcriber.begin(samples[..].into(), None, None)).collect();
-    for turn in 0.. {
-        let mut batch: Vec<_> = all.iter_mut().filter(|one| transcriber.transcript(one).is_none()).collect();
-        let Some(first) = usize::checked_rem(turn, batch.len()) else { break };
-        batch.rotate_left(first);
-        transcriber.step(&mut cpu, &mut batch);
+impl<B: Backend> HasSlots<B> for Memory<B> {
+    fn slots(&mut self) -> &mut Slots<B> {
+        &mut self.slots
     }
-    all.iter().filter_map(|one| transcriber.transcript(one)).collect()
+}
+
+fn speech(name: &str) -> Vec<f32> {
+    read_audio(&fixture(&format!("speech/{name}.flac")), MODEL_RATE).unwrap()
+}
+
+fn utterance(samples: &[f32]) -> Utterance {
+    Utterance { samples: samples.into(), language: None, prompt: None, is_glimpse: false }
+}
+
+fn settings(min_window_s: usize) -> config::Hearing {
+    config::Hearing { min_window_s: min_window_s.try_into().unwrap(), ..Default::default() }
+}
+
+fn real(b: &mut Cpu, name: &str, min_window_s: usize) -> Whisper<Cpu> {
+    Whisper::load(b, &Checkpoint::open(name).unwrap(), Precision::Int8, &settings(min_window_s)).unwrap()
+}
+
+/// A tiny one with random weights.
+pub fn untrained<B: Backend>(b: &mut B) -> Whisper<B> {
+    let network = trial::whisper(b, Size::Tiny, Precision::F32).unwrap();
+    let size = network.config.vocab_size;
+    let words: Map<_, _> = (0..size).map(|token| (format!("w{token}"), token.into())).collect();
+    let tokenizer = json!({"model": {"type": "WordLevel", "vocab": words, "unk_token": "w0"}}).to_string();
+    Whisper::new(network, Vocabulary::stand_in(tokenizer.parse().unwrap(), size).unwrap(), &settings(1)).unwrap()
+}
+
+pub fn noise(seed: u64, samples: usize) -> Utterance {
+    utterance(&twins::random(&mut fastrand::Rng::with_seed(seed), samples, 0.5))
+}
+
+fn hear(b: &mut Cpu, whisper: &Whisper<Cpu>, sequences: Vec<Vec<Utterance>>) -> Vec<Transcript> {
+    let mut memory = whisper.memory(b, SHARED);
+    run(whisper, b, (&mut memory, SHARED), sequences).unwrap().concat()
+}
+
+fn transcribe(utterances: &[Vec<f32>], min_window_s: usize) -> Vec<Transcript> {
+    let b = &mut cpu();
+    let whisper = real(b, "openai/whisper-tiny", min_window_s);
+    hear(b, &whisper, utterances.iter().map(|samples| vec![utterance(samples)]).collect())
+}
+
+pub fn network<B: Backend>(b: &mut B, name: &str) -> Network<B> {
+    let checkpoint = Checkpoint::open(name).unwrap();
+    Network::new(b, Config::read(&checkpoint).unwrap(), &Tensors::open(&checkpoint).unwrap(), Precision::F32).unwrap()
 }
 
 /// For the question in a window of `frames`: at the first token of the recorded prompt, and at its last.
 pub fn logits<B: Backend>(b: &mut B, network: &Network<B>, frames: usize, recorded: &Value) -> B::Tensor {
-    let mel = Mel::new(network.config.num_mel_bins).compute(&question(), frames);
-    let (mut scratch, mut kv) = (network.scratch(b), b.kv(network.kv_shape(), 64));
-    let mut encoding = network.begin_encoding(b, &mel, &mut scratch);
-    while network.encode_layer(b, &mut encoding, &mut scratch) {}
-
-    let (mut pages, [mut audio, mut text]) = (Pages::new(64), <[PageTable; 2]>::default());
-    let tokens = tokens(&recorded["prompt"]);
-    let rows = tokens.len();
-    pages.extend(&mut audio, encoding.positions(), |_, _| {}).unwrap();
-    pages.extend(&mut text, rows, |_, _| {}).unwrap();
-    network.store(b, &encoding, &audio, &mut kv, &mut scratch);
-    let positions = (0..rows as u32).collect();
-    let mut step = Step { tokens, positions, wanted: vec![0, rows as u32 - 1], ..Step::default() };
-    step.text.push(rows, &text);
-    step.audio.push(rows, &audio);
-    network.decode(b, &step, &mut kv, &mut scratch);
+    let window = Spectrogram::new(&Mel::new(network.config.num_mel_bins), &question(), frames);
+    let (mut scratch, mut kv, mut input) = (network::Scratch::default(), network.kv(b, 1), DecoderInput::default());
+    Slots::new(SHARED).encode_alone(b, network, &window, &mut kv);
+    input.push(0, window.rows(), 0, &tokens(&recorded["prompt"]));
+    input.wanted.push(0);
+    input.want_last();
+    network.decode(b, &input, &mut kv, &mut scratch);
     scratch.logits
 }
 
 fn assert_parity<B: Backend>(b: &mut B, name: &str, expected: &Value, tolerance: f32) {
-    let network = Network::load(b, &Checkpoint::open(name).unwrap(), Precision::F32).unwrap();
+    let network = network(b, name);
     let logits = logits(b, &network, 3000, expected);
     for (row, key) in ["first", "last"].into_iter().enumerate() {
         let distance = distance(b, &logits, row, &expected[key]);
         println!("{name}: the {key} log-probabilities are off by {distance:.1e}");
         assert!(distance < tolerance);
     }
-    b.rest().unwrap();
+    b.synchronize().unwrap();
 }
 
 /// What `make_whispers.py` recorded.
@@ -116,13 +144,71 @@ fn a_window_that_loops_is_heard_again_in_full() {
 }
 
 #[test]
+fn a_batch_of_different_lengths_hears_what_each_would_alone() {
+    let b = &mut cpu();
+    let whisper = real(b, "openai/whisper-tiny.en", 4);
+    let hinted =
+        Utterance { prompt: Some("They spoke of Paris, Lyon and Nice. ".repeat(15)), ..utterance(&question()) };
+    let glimpse = Utterance { is_glimpse: true, ..utterance(&speech("number")) };
+    let inputs = [hinted, utterance(&speech("no")), glimpse, utterance(&speech("france"))];
+    assert_batched_equals_alone(&whisper, b, &inputs, STEP_COST, |found, expected| {
+        assert!(found == expected && !found.text.is_empty(), "{found:?}, {expected:?}");
+    });
+}
+
+#[test]
+fn a_sequence_keeps_the_language_that_it_detected() {
+    let b = &mut cpu();
+    let whisper = real(b, "openai/whisper-tiny", 10);
+    let told = Utterance { language: Some("de".into()), ..utterance(&[]) };
+    let heard = hear(b, &whisper, vec![vec![utterance(&[]), utterance(&question()), told, utterance(&[])]]);
+    assert_eq!(Vec::from_iter(heard.iter().map(|transcript| &transcript.language)), ["", "en", "de", "en"]);
+}
+
+#[test]
+fn an_unknown_language_is_refused() {
+    let settings = config::Hearing { language: "Elvish".into(), ..Default::default() };
+    let loaded = Whisper::load(&mut cpu(), &Checkpoint::open(ENGLISH).unwrap(), Precision::Int8, &settings);
+    assert!(loaded.err().unwrap().to_string().starts_with("hearing.language is \"elvish\", which is neither"));
+}
+
+#[test]
+fn random_weights_give_three_words_a_second() {
+    let b = &mut cpu();
+    let whisper = untrained(b);
+    let heard = hear(b, &whisper, vec![vec![noise(1, 100), noise(2, 80_000), utterance(&[0.0; 16_000])]]);
+    assert_eq!(Vec::from_iter(heard.iter().map(|own| own.text.split_whitespace().count())), [1, 15, 0]);
+}
+
+#[test]
+fn uploads_never_keep_a_live_caller_from_starting_and_all_finish() {
+    let (b, limits) = (&mut cpu(), Limits { batch: 2, is_shared: true });
+    let whisper = untrained(b);
+    let mut memory = whisper.memory(b, limits);
+    let upload = |seed| Sequence { is_live: false, can_wait: true, ..begun(&whisper, noise(seed, 40 * 16_000)) };
+    let mut all: Vec<_> = (0..8).map(upload).collect();
+    for _ in 0..8 {
+        all.rotate_left(1);
+        step(&whisper, b, &mut all, limits, &mut memory);
+    }
+    assert_eq!(all.iter().filter(|own| own.stepped.is_some()).count(), 2);
+
+    all.insert(0, begun(&whisper, noise(8, 16_000)));
+    while all[0].outputs.is_empty() {
+        assert_eq!(step(&whisper, b, &mut all, limits, &mut memory), [0]);
+    }
+    while !step(&whisper, b, &mut all, limits, &mut memory).is_empty() {}
+    assert!(all[1..].iter().all(|own| own.outputs[0].text.split_whitespace().count() >= 119));
+}
+
+#[test]
 #[ignore = "downloads 1.6 GB, and needs a CUDA driver; tests/run turbo runs it"]
 fn real_turbo_agrees_on_a_gpu() {
     fn run<B: Backend>(b: &mut B) -> Vec<f32> {
-        let network = Network::load(b, &Checkpoint::open(TURBO).unwrap(), Precision::F32).unwrap();
+        let network = network(b, TURBO);
         let logits = logits(b, &network, 128, &other(TURBO));
         let found = twins::values(b, &logits);
-        b.rest().unwrap();
+        b.synchronize().unwrap();
         found
     }
     let distance = twins::distance(&run(&mut cuda()), &run(&mut cpu()));

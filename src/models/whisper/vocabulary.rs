@@ -34,11 +34,16 @@ pub struct Vocabulary {
     /// The token of each language, if the model has them, and then the token for no speech.
     pub verdicts: Vec<u32>,
     pub words: TokenMask,
+    /// It goes with random weights, whose transcripts have to be forced to a length.
+    pub is_stand_in: bool,
 }
 
 impl Vocabulary {
     pub fn load(checkpoint: &Checkpoint, size: usize) -> Result<Self> {
         let tokenizer = read_tokenizer(checkpoint)?;
+        if checkpoint.is_random {
+            return Self::stand_in(tokenizer, size);
+        }
         let generation: Generation = read_json(&checkpoint.file("generation_config.json")?)?;
         let id = |name: &str| {
             let token = tokenizer.token_to_id(&format!("<|{name}|>")).filter(|&token| (token as usize) < size);
@@ -63,6 +68,27 @@ impl Vocabulary {
             languages,
             verdicts,
             tokenizer,
+            is_stand_in: false,
+        })
+    }
+
+    /// Its last tokens serve as the control tokens, and its transcripts hold only plain words.
+    pub fn stand_in(tokenizer: Tokenizer, size: usize) -> Result<Self> {
+        let end = size.saturating_sub(6) as u32;
+        let is_plain = |text: String| text.contains(|letter: char| letter.is_ascii_alphabetic());
+        let words = TokenMask::new(size, |token| token < end && tokenizer.decode(&[token], true).is_ok_and(is_plain));
+        ensure!((0..size).any(|token| words.allows(token)), "a vocabulary of {size} leaves no room for words");
+        Ok(Self {
+            previous: end + 1,
+            start: end + 2,
+            transcribe: end + 3,
+            no_timestamps: end + 4,
+            verdicts: vec![end + 5],
+            languages: vec!["en".into()],
+            end,
+            words,
+            tokenizer,
+            is_stand_in: true,
         })
     }
 

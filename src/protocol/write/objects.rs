@@ -191,7 +191,7 @@ impl Wire {
     pub fn error(&self, error: &Error) -> Value {
         let kind = match error.code {
             Code::ServerFull | Code::InputBackpressure | Code::OutputBackpressure => "rate_limit_error",
-            Code::Engine | Code::CommitTooLong => "server_error",
+            Code::Engine | Code::PromptTooLong | Code::CommitTooLong => "server_error",
             _ => "invalid_request_error",
         };
         without_nulls(json!({
@@ -213,7 +213,7 @@ impl Wire {
             Code::ResponseAlreadyActive => ("conversation_already_has_active_response", "response_already_active"),
             Code::ResponseNotActive => ("response_cancel_not_active", "response_not_active"),
             Code::InvalidCallResult => ("invalid_tool_call_id", "invalid_function_call_output"),
-            Code::Engine => ("server_error", "engine_error"),
+            Code::Engine | Code::PromptTooLong => ("server_error", "engine_error"),
             Code::UnsupportedAudioFormat => return "unsupported_audio_format",
             Code::UnsupportedTurnDetection => return "unsupported_turn_detection",
             Code::InvalidVoice => return "invalid_voice",

@@ -33,7 +33,7 @@ pub async fn complete(
 ) -> Result<HttpResponse, Refusal> {
     let (line, facts) = (state.take_line(tenant)?, state.warm()?.facts);
     let Completion { mut options, stops, streams, streams_usage } =
-        read_json(&request, payload, &state).await?.completion()?;
+        read_json(&request, payload, &state, Message::completion).await?;
     let exchange = Exchange::open(&state, tenant, line, SettingsPatch::default()).await?;
     decode_recordings(&mut options, &state).await?;
     exchange.ask(Command::CreateResponse(options.into())).await;
@@ -86,7 +86,7 @@ async fn decode_recordings(options: &mut ResponseOptions, state: &State) -> Resu
     for part in parts.flatten() {
         if let NewPart::Audio { audio, .. } = part {
             let seconds;
-            (*part, seconds) = recording(std::mem::take(audio).into(), state.max_turn_s, state).await?;
+            (*part, seconds) = recording(std::mem::take(audio).into(), state.max_turn_s).await?;
             left -= seconds.max(1.0);
             if left < 0.0 {
                 return Err(Error::new(Code::InputBackpressure, MediaError::TooLong(state.max_turn_s).to_string()));

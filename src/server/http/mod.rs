@@ -5,6 +5,8 @@ mod exchange;
 mod speech;
 mod transcription;
 
+use std::sync::Arc;
+
 use actix_web::http::{StatusCode, header};
 use actix_web::web::{self, Bytes};
 use actix_web::{HttpRequest, HttpResponse};
@@ -14,8 +16,9 @@ use super::State;
 use super::access::KeyHolder;
 use super::refusal::Refusal;
 use super::secrets::{self, Secret};
-use crate::media::{Encoding, MODEL_RATE, MediaError, read_upload};
-use crate::protocol::{Code, Codec, Dialect, Error, Message, NewPart, Wire};
+use crate::media::{MODEL_RATE, MediaError, read_upload};
+use crate::pool::{self, Priority};
+use crate::protocol::{Code, Dialect, Error, Message, NewPart, Wire};
 
 pub fn routes(config: &mut web::ServiceConfig) {
     config
@@ -32,7 +35,7 @@ async fn client_secret(
     state: web::Data<State>,
 ) -> Result<HttpResponse, Refusal> {
     let (_line, warm) = (state.take_line(tenant)?, state.warm()?);
-    let asked = read_json(&request, payload, &state).await?.secret_request()?;
+    let asked = read_json(&request, payload, &state, Message::secret_request).await?;
     let secret = Secret { expires_at: secrets::now() + asked.seconds, session: asked.session };
     let wire = Wire { dialect: Dialect::Ga, extensions: false, server: warm.facts };
     let patch = Message::parse(&secret.session, Dialect::Ga, usize::MAX)?.secret_settings()?;
@@ -61,22 +64,46 @@ async fn read_body(request: &HttpRequest, payload: web::Payload, state: &State) 
     }
 }
 
-async fn read_json(request: &HttpRequest, payload: web::Payload, state: &State) -> Result<Message, Refusal> {
-    let body = read_body(request, payload, state).await?;
-    let text =
-        std::str::from_utf8(&body).map_err(|_| Error::new(Code::Wire("invalid_json"), "the body is not UTF-8"))?;
-    Ok(Message::parse(if text.is_empty() { "{}" } else { text }, Dialect::Ga, state.config.max_json_depth)?)
+async fn read_json<T: Send + 'static>(
+    request: &HttpRequest,
+    payload: web::Payload,
+    state: &State,
+    read: fn(&Message) -> Result<T, Error>,
+) -> Result<T, Refusal> {
+    let max_depth = state.config.max_json_depth;
+    let parsing = parse(read_body(request, payload, state).await?, move |body| {
+        let text =
+            std::str::from_utf8(&body).map_err(|_| Error::new(Code::Wire("invalid_json"), "the body is not UTF-8"))?;
+        read(&Message::parse(if text.is_empty() { "{}" } else { text }, Dialect::Ga, max_depth)?)
+    });
+    Ok(parsing.await?)
+}
+
+/// Parses a large body off the thread that other sessions' audio shares.
+async fn parse<T: Send + 'static>(
+    body: Bytes,
+    parse: impl FnOnce(Bytes) -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    let Some(priority) = pool::priority_for(body.len()) else { return parse(body) };
+    let parsed = pool::run(priority, move || parse(body)).await;
+    parsed.map_err(|_| Error::new(Code::InvalidValue, "the body could not be read"))?
+}
+
+/// Decodes or encodes a file. Its size says little of how long that takes.
+async fn convert<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
+    pool::run(Priority::File, work).await.map_err(|_| Error::new(Code::BadAudio, "the audio could not be converted"))
 }
 
 /// An audio file, as a part of a message, and its length in seconds. It may be `max_seconds` long.
-async fn recording(file: Bytes, max_seconds: u32, state: &State) -> Result<(NewPart, f64), Error> {
-    let decode = move || read_upload(&file, MODEL_RATE, max_seconds).map(|samples| Encoding::F32.encode(&samples));
-    let audio = state.convert(decode).await?.map_err(|cause| {
-        let code = if let MediaError::TooLong(_) = cause { Code::InputBackpressure } else { Code::BadAudio };
-        Error::new(code, cause.to_string())
-    })?;
-    let seconds = (audio.len() / size_of::<f32>()) as f64 / f64::from(MODEL_RATE);
-    Ok((NewPart::Audio { audio, codec: Some(Codec::F32), rate: Some(MODEL_RATE), transcript: None }, seconds))
+async fn recording(file: Bytes, max_seconds: u32) -> Result<(NewPart, f64), Error> {
+    let clipped = |samples: Vec<f32>| Arc::from_iter(samples.into_iter().map(|sample| sample.clamp(-1.0, 1.0)));
+    let samples =
+        convert(move || read_upload(&file, MODEL_RATE, max_seconds).map(clipped)).await?.map_err(|cause| {
+            let code = if let MediaError::TooLong(_) = cause { Code::InputBackpressure } else { Code::BadAudio };
+            Error::new(code, cause.to_string())
+        })?;
+    let seconds = samples.len() as f64 / f64::from(MODEL_RATE);
+    Ok((NewPart::Samples(samples), seconds))
 }
 
 /// One server-sent event.

@@ -5,9 +5,9 @@ use actix_web::{HttpRequest, HttpResponse};
 use futures_util::{StreamExt, stream};
 
 use super::exchange::Exchange;
-use super::read_json;
+use super::{convert, read_json};
 use crate::media::{Encoding, FfmpegError, compress, wav_bytes};
-use crate::protocol::{Code, Command, Error, Event, Speech, SpeechFormat};
+use crate::protocol::{Code, Command, Error, Event, Message, Speech, SpeechFormat};
 use crate::server::State;
 use crate::server::access::KeyHolder;
 use crate::server::refusal::Refusal;
@@ -24,7 +24,7 @@ pub async fn speak(
     state: web::Data<State>,
 ) -> Result<HttpResponse, Refusal> {
     let line = state.take_line(tenant)?;
-    let Speech { text, settings, format } = read_json(&request, payload, &state).await?.speech()?;
+    let Speech { text, settings, format } = read_json(&request, payload, &state, Message::speech).await?;
     if state.warm()?.sessions.engine.capabilities().voices.is_empty() {
         return Err(Error::new(Code::Unsupported, "this server has no voice").into());
     }
@@ -49,7 +49,7 @@ pub async fn speak(
         }
     }
     let _line = exchange.end();
-    let (content_type, file) = state.convert(move || encode(pcm, format)).await??;
+    let (content_type, file) = convert(move || encode(pcm, format)).await??;
     Ok(HttpResponse::Ok().content_type(content_type).body(file))
 }
 

@@ -6,10 +6,11 @@ use std::convert::Infallible;
 use actix_web::http::header;
 use actix_web::web::{self, Bytes};
 use actix_web::{HttpRequest, HttpResponse};
+use futures_util::FutureExt;
 use serde_json::json;
 
 use super::exchange::Exchange;
-use super::{data, event_stream, read_body, recording};
+use super::{data, event_stream, parse, read_body, recording};
 use crate::protocol::*;
 use crate::server::State;
 use crate::server::access::KeyHolder;
@@ -25,7 +26,11 @@ pub async fn transcribe(
     state: web::Data<State>,
 ) -> Result<HttpResponse, Refusal> {
     let line = state.take_line(tenant)?;
-    let (file, mut fields) = read_form(&request, read_body(&request, payload, &state).await?).await?;
+    let kind = request.headers().get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
+    let (kind, body) = (kind.unwrap_or_default().to_owned(), read_body(&request, payload, &state).await?);
+    // The whole body is here, so reading it never waits.
+    let read = move |body| read_form(&kind, body).now_or_never().unwrap_or_else(|| Err(invalid(&"it is cut short")));
+    let (file, mut fields) = parse(body, read).await?;
     let format = fields.remove("response_format").unwrap_or_else(|| "json".into());
     if !["json", "text", "verbose_json"].contains(&format.as_str()) {
         let message = "response_format must be json, text or verbose_json; transcripts have no timestamps";
@@ -40,7 +45,7 @@ pub async fn transcribe(
     let settings =
         SettingsPatch { mode: Some(Mode::Transcription), transcription: Some(Some(hints)), ..Default::default() };
     let mut exchange = Exchange::open(&state, tenant, line, settings).await?;
-    let (part, duration) = recording(file, state.max_turn_s, &state).await.map_err(|error| error.at("file"))?;
+    let (part, duration) = recording(file, state.max_turn_s).await.map_err(|error| error.at("file"))?;
     let item = NewItem { id: None, kind: ItemKind::Message(Role::User), content: vec![part] };
     exchange.ask(Command::CreateItem { item, place: Place::End }).await;
     let (text, language) = loop {
@@ -63,12 +68,12 @@ pub async fn transcribe(
     })
 }
 
+fn invalid(why: &dyn std::fmt::Display) -> Error {
+    Error::new(Code::InvalidValue, format!("the body must be multipart/form-data with a `file`: {why:.200}"))
+}
+
 /// The file, and the other fields by name. The file's own name is never used.
-async fn read_form(request: &HttpRequest, body: Bytes) -> Result<(Bytes, HashMap<String, String>), Error> {
-    let invalid = |why: &dyn std::fmt::Display| {
-        Error::new(Code::InvalidValue, format!("the body must be multipart/form-data with a `file`: {why:.200}"))
-    };
-    let kind = request.headers().get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
+async fn read_form(kind: &str, body: Bytes) -> Result<(Bytes, HashMap<String, String>), Error> {
     let boundary = multer::parse_boundary(kind).map_err(|cause| invalid(&cause))?;
     let mut form = multer::Multipart::new(futures_util::stream::iter([Ok::<_, Infallible>(body)]), boundary);
     let (mut file, mut fields, mut count) = (None, HashMap::new(), 0);

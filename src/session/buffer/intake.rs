@@ -1,18 +1,22 @@
 //! The append buffer's state machine. Every command passes through it, so that the session gets them in one order.
 //!
 //! It hands on one input at a time. While the session waits for a verdict or for the scheduler, audio waits here.
+//!
+//! [`Intake::next`] converts as much audio as it needs to. On a thread that is shared, first call [`Intake::convert`]
+//! elsewhere for as long as [`Intake::backlog`] names a priority. The inputs are the same either way.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::packetizer::Reservation;
-use super::pixels;
 use super::quota::Quota;
 use super::stream::Stream;
+use super::{pixels, recordings};
 use crate::config;
 use crate::engine::Capabilities;
-use crate::media::{MODEL_RATE, Picture, Vad};
+use crate::media::{Encoding, MODEL_RATE, Picture, Vad};
+use crate::pool::Priority;
 use crate::protocol::{Append, Code, Codec, Command, Error, Hints, Mode, Request, Settings};
 use crate::session::audio;
 use crate::session::input::{Input, Receipt, SAMPLES_PER_MS};
@@ -28,13 +32,27 @@ const USUAL_GAP: Duration = Duration::from_secs(1);
 const LONGEST_GAP: Duration = Duration::from_secs(5);
 const NETWORK_JITTER: Duration = Duration::from_millis(150);
 
+// The cost of conversion is counted in samples. A second at 24 kHz takes about a millisecond.
+/// The most that is converted on a shared thread, and about the most in one call of [`Intake::convert`].
+const STEP_COST: usize = 32_000;
+/// With more than half a minute waiting, the audio is an upload and not a live turn.
+const LIVE_COST: usize = 720_000;
+const PACKET_COST: usize = 64;
+/// Making the filters for a new rate.
+const RATE_COST: usize = 48_000;
+
 pub struct Intake {
     config: Arc<config::Session>,
     capabilities: Arc<Capabilities>,
     settings: Settings,
-    /// Decoded audio that has not gone into the stream yet.
+    /// Checked audio that has not gone into the stream yet.
     unfed: VecDeque<Packet>,
     unfed_bytes: usize,
+    unfed_cost: usize,
+    /// How many of those packets, from the first, have been cancelled.
+    dropped: usize,
+    /// Of the latest packet.
+    rate: Option<u32>,
     /// The frame of the packet that is being fed, until the session has it.
     frame: Option<Picture>,
     quota: Quota,
@@ -48,13 +66,28 @@ pub struct Intake {
 }
 
 struct Packet {
-    samples: Vec<f32>,
+    audio: Vec<u8>,
+    /// In bytes.
     fed: usize,
+    encoding: Encoding,
     rate: u32,
+    /// Of converting the rest.
+    cost: usize,
     hints: Hints,
     frame: Option<Picture>,
     /// When the packet after it should have come.
     next_due: Instant,
+}
+
+impl Packet {
+    fn samples_left(&self) -> usize {
+        (self.audio.len() - self.fed) / self.encoding.sample_bytes()
+    }
+}
+
+/// Resampling goes by the input's rate, and voice activity by the models'.
+fn cost(samples: usize, rate: u32) -> usize {
+    samples * MODEL_RATE.div_ceil(rate) as usize
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -85,6 +118,9 @@ impl Intake {
             settings,
             unfed: VecDeque::new(),
             unfed_bytes: 0,
+            unfed_cost: 0,
+            dropped: 0,
+            rate: None,
             frame: None,
             quota: Quota::default(),
             last_arrival: now,
@@ -156,6 +192,23 @@ impl Intake {
         }
     }
 
+    /// Where the conversion that [`Self::next`] would do belongs, unless it is short enough for any thread.
+    pub fn backlog(&mut self, now: Instant) -> Option<Priority> {
+        if self.session != Session::Ready {
+            return None;
+        }
+        self.take_audio(now);
+        let encoded = self.queue.front_mut().and_then(|request| recordings::encoded_bytes(&mut request.command));
+        let cost = encoded.map_or(0, |bytes| bytes / 2 + RATE_COST) + if self.can_feed() { self.unfed_cost } else { 0 };
+        (cost > STEP_COST).then_some(if cost > LIVE_COST { Priority::Bulk } else { Priority::Live })
+    }
+
+    /// Converts the next command's recordings, and the next second or two of the stream.
+    pub fn convert(&mut self) {
+        self.decode_recordings();
+        self.feed(STEP_COST);
+    }
+
     pub fn next(&mut self, now: Instant) -> Option<Input> {
         let input = (self.session == Session::Ready).then(|| self.prepare(now)).flatten()?;
         self.session = if matches!(input, Input::Units(_) | Input::Frame(_) | Input::Stalled) {
@@ -168,7 +221,8 @@ impl Intake {
 
     fn prepare(&mut self, now: Instant) -> Option<Input> {
         self.take_audio(now);
-        self.feed(if self.emits() { OFFER_SAMPLES } else { usize::MAX }, true);
+        self.decode_recordings();
+        self.feed(usize::MAX);
         if let Some(frame) = self.frame.take() {
             return Some(Input::Frame(frame));
         }
@@ -211,11 +265,22 @@ impl Intake {
         }
     }
 
+    /// Dropped audio is still scored, so that nothing later depends on how much of it had been when it was dropped.
     fn clear(&mut self) {
-        // Dropped audio still moves the clock on.
-        self.feed(usize::MAX, false);
-        self.stream.clear();
+        self.dropped = self.unfed.len();
+        self.discard_fed();
+    }
+
+    fn discard_fed(&mut self) {
         self.stall = Stall::Unarmed;
+        if self.dropped == 0 { self.stream.clear() } else { self.stream.packetizer.clear() }
+    }
+
+    /// Only at the head of the queue are the settings those that the command was sent under.
+    fn decode_recordings(&mut self) {
+        if let Some(request) = self.queue.front_mut() {
+            recordings::decode(&mut request.command, self.settings.input_format, &self.config);
+        }
     }
 
     /// Moves the appends at the head of the queue on. A bad one stays there, as its refusal.
@@ -239,16 +304,22 @@ impl Intake {
         }
         let bad_packet =
             |error: Error| Error { code: if self.is_strict() { Code::BadPacket } else { error.code }, ..error };
-        let samples = audio::decode(&append.audio, format, &self.config).map_err(bad_packet)?;
+        let encoding = audio::check(&append.audio, format, &self.config).map_err(bad_packet)?;
+        let samples = append.audio.len() / encoding.sample_bytes();
         // The next packet may be as long as this one, and may take as long to come as this one did.
-        let length = Duration::from_secs_f64(samples.len() as f64 / f64::from(format.rate));
+        let length = Duration::from_secs_f64(samples as f64 / f64::from(format.rate));
         let gap = (now - self.last_arrival).clamp(USUAL_GAP, LONGEST_GAP);
-        self.last_arrival = if samples.is_empty() { self.last_arrival } else { now };
-        self.unfed_bytes += size_of_val(&samples[..]) + append.frame.as_ref().map_or(0, |frame| frame.file().len());
+        self.last_arrival = if samples == 0 { self.last_arrival } else { now };
+        self.unfed_bytes += append.audio.len() + append.frame.as_ref().map_or(0, |frame| frame.file().len());
+        let is_new_rate = self.rate.replace(format.rate).is_some_and(|rate| rate != format.rate);
+        let cost = PACKET_COST + cost(samples, format.rate) + if is_new_rate { RATE_COST } else { 0 };
+        self.unfed_cost += cost;
         self.unfed.push_back(Packet {
-            samples,
+            audio: append.audio,
             fed: 0,
+            encoding,
             rate: format.rate,
+            cost,
             hints: append.hints,
             frame: append.frame,
             next_due: now + length.min(gap),
@@ -256,40 +327,55 @@ impl Intake {
         Ok(())
     }
 
-    /// Resamples and scores until `enough` is buffered. A long packet is taken a second at a time, because other
-    /// sessions share this thread. With `stops_at_frames`, a frame waits for the frame and the whole units before it.
-    fn feed(&mut self, enough: usize, stops_at_frames: bool) {
-        let detection = detection(&self.settings);
+    /// Not once an offer is buffered. A frame waits for the frame and the whole units before it.
+    fn can_feed(&self) -> bool {
+        let Some(packet) = self.unfed.front() else { return false };
+        let is_early = packet.frame.is_some() && (self.frame.is_some() || self.has_whole_unit());
+        self.dropped > 0 || !(is_early || self.emits() && self.stream.packetizer.holds(OFFER_SAMPLES))
+    }
+
+    /// Decodes, resamples and scores, at most a second at a time, until it has spent `budget`.
+    fn feed(&mut self, budget: usize) {
+        let (detection, enough) = (detection(&self.settings), self.unfed_cost.saturating_sub(budget));
         self.stream.quiet_below = detection.map_or(1.0, |detection| detection.quiet_below());
-        while let Some(mut packet) = self.unfed.pop_front() {
-            let is_early = stops_at_frames && packet.frame.is_some() && (self.frame.is_some() || self.has_whole_unit());
-            if is_early || self.stream.packetizer.holds(enough) {
-                return self.unfed.push_front(packet);
-            }
+        while self.unfed_cost > enough
+            && self.can_feed()
+            && let Some(mut packet) = self.unfed.pop_front()
+        {
+            let count = packet.samples_left().min(packet.rate as usize);
+            let is_last = count == packet.samples_left();
+            let spent = if is_last { packet.cost } else { cost(count, packet.rate) };
+            (packet.cost, self.unfed_cost) = (packet.cost - spent, self.unfed_cost - spent);
             if let Some(frame) = packet.frame.take() {
                 self.unfed_bytes -= frame.file().len();
                 self.frame = Some(frame);
             }
             // A frame alone is no sign that the microphone is still there.
-            if packet.samples.is_empty() && packet.hints == Hints::default() {
-                continue;
+            if count > 0 || packet.hints != Hints::default() {
+                self.feed_samples(&mut packet, count, is_last);
             }
-            let slice = packet.fed..packet.samples.len().min(packet.fed + packet.rate as usize);
-            let is_last = slice.end == packet.samples.len();
-            let transcript = packet.hints.transcript.take_if(|_| is_last);
-            (packet.fed, self.unfed_bytes) = (slice.end, self.unfed_bytes - slice.len() * size_of::<f32>());
-            self.stream.append(&packet.samples[slice], packet.rate, Hints { transcript, ..packet.hints });
-
-            let end = self.stream.packetizer.pending().end;
-            let was_speaking = self.stream.last_speech.is_some_and(|speech| end - speech < LONGEST_PAUSE);
-            self.stall = detection.filter(|_| was_speaking).map_or(Stall::Unarmed, |detection| {
-                let pause = Duration::from_millis(detection.semantic.map_or(detection.silence_ms.into(), |_| 1000));
-                Stall::At(packet.next_due + pause + NETWORK_JITTER)
-            });
             if !is_last {
                 self.unfed.push_front(packet);
             }
+            if self.dropped > 0 {
+                self.dropped -= usize::from(is_last);
+                self.discard_fed();
+            }
         }
+    }
+
+    fn feed_samples(&mut self, packet: &mut Packet, count: usize, is_last: bool) {
+        let slice = packet.fed..packet.fed + count * packet.encoding.sample_bytes();
+        (packet.fed, self.unfed_bytes) = (slice.end, self.unfed_bytes - slice.len());
+        let hints = Hints { transcript: packet.hints.transcript.take_if(|_| is_last), ..packet.hints };
+        self.stream.append(&packet.encoding.samples(&packet.audio[slice]), packet.rate, hints);
+
+        let end = self.stream.packetizer.pending().end;
+        let was_speaking = self.stream.last_speech.is_some_and(|speech| end - speech < LONGEST_PAUSE);
+        self.stall = detection(&self.settings).filter(|_| was_speaking).map_or(Stall::Unarmed, |detection| {
+            let pause = Duration::from_millis(detection.semantic.map_or(detection.silence_ms.into(), |_| 1000));
+            Stall::At(packet.next_due + pause + NETWORK_JITTER)
+        });
     }
 
     /// Integer formats are converted first, so for them only the length counts.

@@ -24,8 +24,16 @@ pub struct Stream {
 
 impl Stream {
     pub fn new() -> Self {
-        let (packetizer, resampler, unscored, frames, hints, last_speech) = Default::default();
-        Self { packetizer, resampler, vad: Vad::new(), unscored, frames, hints, quiet_below: 1.0, last_speech }
+        Self {
+            packetizer: Packetizer::default(),
+            resampler: None,
+            vad: Vad::new(),
+            unscored: Vec::new(),
+            frames: VecDeque::new(),
+            hints: VecDeque::new(),
+            quiet_below: 1.0,
+            last_speech: None,
+        }
     }
 
     /// `rate` has been checked.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::drafting::{Words, join};
 use super::replying::failure;
-use super::{Dialogue, Step};
+use super::{Dialogue, Pending};
 use crate::engine::{JobId, Report, Transcript};
 use crate::protocol::*;
 use crate::session::conversation::new_id;
@@ -56,24 +56,24 @@ impl Dialogue {
     /// The client's end of a turn.
     pub(super) fn commit(&mut self, commit: Commit) -> Result<(), Error> {
         let (is_native, decisions) = (self.settings.mode == Mode::Native, self.settings.conduct.decisions);
-        let (end, turn) = (self.ear.position(), self.ear.turns.start());
-        let span = turn.filter(|_| self.caller_may_be_speaking()).unwrap_or(self.ear.untaken().start)..end;
+        let (end, turn) = (self.audio.position(), self.audio.turns.start());
+        let span = turn.filter(|_| self.caller_may_be_speaking()).unwrap_or(self.audio.untaken().start)..end;
         let follows_detector =
-            std::mem::take(&mut self.commits.by_detector) && turn.is_none() && !self.ear.may_hold_speech;
-        self.ear.hinted_words.extend(commit.transcript);
+            std::mem::take(&mut self.commits.by_detector) && turn.is_none() && !self.audio.may_hold_speech;
+        self.audio.hinted_words.extend(commit.transcript);
         if span.is_empty() && !follows_detector && !is_native {
             return Err(Error::new(Code::InputEmpty, "there is no audio in the input buffer to commit"));
         }
         self.commits.open = Some(OpenCommit {
             audio_end_ms: end / SAMPLES_PER_MS,
-            frames: self.eye.feed.counts.received,
+            frames: self.vision.feed.counts.received,
             is_answered: false,
         });
         self.replies.iter_mut().for_each(|reply| reply.follows_commit = false);
 
-        let is_speech = commit.is_speech.unwrap_or(turn.is_some() || !self.ear.hinted_words.is_empty());
+        let is_speech = commit.is_speech.unwrap_or(turn.is_some() || !self.audio.hinted_words.is_empty());
         if decisions && (!is_speech || span.is_empty()) {
-            let outcome = if self.ear.has_dismissed { CommitOutcome::Backchannel } else { CommitOutcome::Empty };
+            let outcome = if self.audio.has_dismissed { CommitOutcome::Backchannel } else { CommitOutcome::Empty };
             let item = self.stop_speech(&span);
             self.emit(Event::Committed(Committed {
                 item,
@@ -85,10 +85,10 @@ impl Dialogue {
                 self.emit(Event::Listen(ListenReason::SilenceOrNoise));
             }
             self.drop_verdicts();
-            self.ear.consume(end);
+            self.audio.consume(end);
         } else if follows_detector {
             self.drop_verdicts();
-            self.ear.consume(end);
+            self.audio.consume(end);
         } else if is_native {
             self.file_turn(span, true, CommitOutcome::Taken);
         } else if self.has_open_reply() && decisions {
@@ -105,7 +105,7 @@ impl Dialogue {
 
     /// Gives the turn's item, with no transcript yet.
     fn stop_speech(&mut self, span: &Range<u64>) -> Item {
-        let announced = self.ear.item_id.take();
+        let announced = self.audio.item_id.take();
         let is_reported = self.settings.turn_detection.is_some() || self.settings.conduct.decisions;
         if let Some(item_id) = announced.clone().filter(|_| is_reported) {
             self.emit(Event::SpeechStopped { item_id, audio_end_ms: span.end / SAMPLES_PER_MS });
@@ -118,8 +118,8 @@ impl Dialogue {
         let item = self.stop_speech(&span);
         let (item_id, audio_ms) = (item.id.clone(), (span.end - span.start) / SAMPLES_PER_MS);
         self.add_turn(item, outcome);
-        let hinted = self.ear.hinted_words.trim().to_owned();
-        let words = if !hinted.is_empty() || !self.ear.may_hold_speech {
+        let hinted = self.audio.hinted_words.trim().to_owned();
+        let words = if !hinted.is_empty() || !self.audio.may_hold_speech {
             self.drop_drafts();
             Words::Known(Transcript { text: hinted, ..Default::default() })
         } else {
@@ -134,7 +134,7 @@ impl Dialogue {
             }
             Words::Coming(job, earlier) => self.transcribing.push(filed(job, earlier)),
         }
-        self.ear.consume(span.end);
+        self.audio.consume(span.end);
     }
 
     fn add_turn(&mut self, item: Item, outcome: CommitOutcome) {
@@ -190,7 +190,7 @@ impl Dialogue {
         }
         let is_wordless = transcript.is_empty();
         if transcript.split_whitespace().nth(2).is_some() && !language.is_empty() {
-            self.ear.language = Some(language.clone());
+            self.audio.language = Some(language.clone());
         }
         if self.conversation.get(&item_id).is_none() {
             return;
@@ -230,9 +230,9 @@ impl Dialogue {
 
     /// Drops the audio that is not yet a turn, and any reply that is owed but has not opened.
     pub(super) fn clear_input(&mut self) {
-        self.backlog.retain(|step| !matches!(step, Step::Hints(_) | Step::Frame(_)));
+        self.backlog.retain(|pending| !matches!(pending, Pending::Hints(_) | Pending::Frame(_)));
         self.drop_verdicts();
-        self.ear.consume(self.ear.position());
+        self.audio.consume(self.audio.position());
         if self.settings.conduct.decisions {
             self.forgive();
         }
@@ -254,13 +254,13 @@ impl Dialogue {
     /// Commits the silence as a turn, and replies to it.
     pub(super) fn prompt_idle_caller(&mut self) {
         self.commits.quiet_since = None;
-        let (item_id, end) = (new_id("item"), self.ear.position());
-        let [audio_start_ms, audio_end_ms] = [self.ear.uncommitted, end].map(|position| position / SAMPLES_PER_MS);
+        let (item_id, end) = (new_id("item"), self.audio.position());
+        let [audio_start_ms, audio_end_ms] = [self.audio.uncommitted, end].map(|position| position / SAMPLES_PER_MS);
         self.emit(Event::IdleTimeout { item_id: item_id.clone(), audio_start_ms, audio_end_ms });
         let words = "(I have said nothing for a while. Ask me briefly whether I am still there.)";
         self.add_turn(user_item(item_id.clone(), audio_end_ms - audio_start_ms), CommitOutcome::Taken);
         self.conversation.set_transcript(&item_id, 0, words);
-        self.ear.consume(end);
+        self.audio.consume(end);
         self.commits.owed = Some(self.now);
     }
 }

@@ -39,7 +39,7 @@ struct Draft {
     span: Range<u64>,
     voiced: u64,
     transcript: Option<Transcript>,
-    is_provisional: bool,
+    is_speculative: bool,
     /// The caller has gone on, and it is to be kept.
     is_piece: bool,
 }
@@ -72,8 +72,8 @@ pub fn join(Transcript { text: earlier, sounds, .. }: Transcript, later: Transcr
 impl Dialogue {
     /// The part of a turn that is not settled yet.
     fn rest_of(&mut self, turn: Range<u64>) -> (Range<u64>, Utterance) {
-        self.ear.drafts.pieces.pop_if(|piece| self.ear.voiced < piece.voiced + SEQUEL_VOICE);
-        let Some(Piece { transcript: earlier, end, .. }) = self.ear.drafts.pieces.last() else {
+        self.audio.drafts.pieces.pop_if(|piece| self.audio.voiced < piece.voiced + SEQUEL_VOICE);
+        let Some(Piece { transcript: earlier, end, .. }) = self.audio.drafts.pieces.last() else {
             return (turn.clone(), self.utterance(turn));
         };
         let Utterance { samples, language, prompt, is_glimpse } = self.utterance(*end..turn.end);
@@ -86,10 +86,10 @@ impl Dialogue {
     pub(super) fn draft(&mut self, turn: Range<u64>) {
         self.drop_latest_draft();
         let (span, utterance) = self.rest_of(turn);
-        let job = self.jobs.submit(Job::Provisional(Job::Hear(utterance).into()));
-        let voiced = self.ear.voiced;
-        self.ear.drafts.latest =
-            Some(Draft { job, span, voiced, transcript: None, is_provisional: true, is_piece: false });
+        let job = self.jobs.submit(Job::Speculative(Job::Hear(utterance).into()));
+        let voiced = self.audio.voiced;
+        self.audio.drafts.latest =
+            Some(Draft { job, span, voiced, transcript: None, is_speculative: true, is_piece: false });
     }
 
     /// With no detector, a pause is drafted in case a commit follows it. `pause` ends with the latest frame.
@@ -97,46 +97,46 @@ impl Dialogue {
         if pause.is_empty() {
             self.caller_went_on();
         } else if (DRAFT_PAUSE..DRAFT_PAUSE + Vad::FRAME as u64).contains(&(pause.end - pause.start))
-            && pause.start > self.ear.untaken().start
-            && self.ear.hinted_words.is_empty()
+            && pause.start > self.audio.untaken().start
+            && self.audio.hinted_words.is_empty()
         {
-            self.draft(self.ear.untaken().start..pause.end);
+            self.draft(self.audio.untaken().start..pause.end);
         }
     }
 
     pub(super) fn caller_went_on(&mut self) {
-        let Some(draft) = &mut self.ear.drafts.latest else { return };
-        let pause = (self.ear.last_voice + DRAFT_PAUSE).saturating_sub(draft.span.end);
-        let has_voice = draft.voiced >= self.ear.drafts.pieces.last().map_or(0, |piece| piece.voiced) + PIECE_VOICE;
+        let Some(draft) = &mut self.audio.drafts.latest else { return };
+        let pause = (self.audio.last_voice + DRAFT_PAUSE).saturating_sub(draft.span.end);
+        let has_voice = draft.voiced >= self.audio.drafts.pieces.last().map_or(0, |piece| piece.voiced) + PIECE_VOICE;
         draft.is_piece = draft.span.end >= draft.span.start + SHORTEST_PIECE && pause >= PIECE_PAUSE && has_voice;
         match (draft.is_piece, draft.transcript.take()) {
             (true, None) => return,
             (true, Some(transcript)) => {
-                self.ear.drafts.pieces.push(Piece { transcript, end: draft.span.end, voiced: draft.voiced })
+                self.audio.drafts.pieces.push(Piece { transcript, end: draft.span.end, voiced: draft.voiced })
             }
             (false, _) => {}
         }
         self.drop_latest_draft();
-        self.drop_forecast();
+        self.drop_speculation();
     }
 
     /// The turn cannot go on without it.
     pub(super) fn await_draft(&mut self) {
-        if let Some(draft) = self.ear.drafts.latest.as_mut().filter(|draft| draft.is_provisional) {
-            draft.is_provisional = false;
+        if let Some(draft) = self.audio.drafts.latest.as_mut().filter(|draft| draft.is_speculative) {
+            draft.is_speculative = false;
             self.jobs.hasten(draft.job, Urgency::Awaited);
         }
     }
 
     /// The result of a draft, or of weighing it. A failure is a verdict too, or the turn would hang.
     pub(super) fn drafted(&mut self, job: JobId, report: Report) {
-        let Some(mut draft) = self.ear.drafts.latest.take_if(|draft| draft.job == job) else { return };
+        let Some(mut draft) = self.audio.drafts.latest.take_if(|draft| draft.job == job) else { return };
         let semantic = self.settings.turn_detection.and_then(|detection| detection.semantic);
         let ending = match report {
             Report::Heard(transcript) => {
-                let transcript = join(self.ear.drafts.settled_words(), transcript);
+                let transcript = join(self.audio.drafts.settled_words(), transcript);
                 if draft.is_piece {
-                    return self.ear.drafts.pieces.push(Piece {
+                    return self.audio.drafts.pieces.push(Piece {
                         transcript,
                         end: draft.span.end,
                         voiced: draft.voiced,
@@ -149,8 +149,8 @@ impl Dialogue {
                 if semantic.is_some() && has_words(&text) && self.capabilities.thinks_here() {
                     let weigh = Job::WeighTurnEnd(self.likely_reply(Some(Message::new(Role::User, text))));
                     draft.job =
-                        self.jobs.submit(if draft.is_provisional { Job::Provisional(weigh.into()) } else { weigh });
-                    self.ear.drafts.latest = Some(draft);
+                        self.jobs.submit(if draft.is_speculative { Job::Speculative(weigh.into()) } else { weigh });
+                    self.audio.drafts.latest = Some(draft);
                     return;
                 }
                 None
@@ -161,51 +161,52 @@ impl Dialogue {
         let text = draft.transcript.as_ref().map_or("", |transcript| &transcript.text);
         let patience = patience_ms(text, ending, semantic.unwrap_or(Eagerness::Auto));
         tracing::debug!(ending, patience, "weighed a pause");
-        self.ear.turns.weighed(patience);
+        self.audio.turns.weighed(patience);
         if let Some(Transcript { text, sounds, .. }) = draft.transcript.as_ref().filter(|_| has_words(text)) {
-            self.forecast(spoken(Role::User, text, sounds));
+            self.speculate(spoken(Role::User, text, sounds));
         }
-        self.ear.drafts.latest = draft.transcript.is_some().then_some(Draft { is_provisional: false, ..draft });
+        self.audio.drafts.latest = draft.transcript.is_some().then_some(Draft { is_speculative: false, ..draft });
     }
 
     /// Takes the drafts of a turn that has ended.
     pub(super) fn words_of(&mut self, turn: Range<u64>) -> Words {
         let loudest = |span: Range<u64>| {
-            let power = |frame: &[f32]| frame.iter().map(|sample| sample * sample).sum::<f32>();
-            self.ear.recording.copy(span).chunks(Vad::FRAME).map(power).fold(0.0, f32::max)
+            let frame = |start: u64| self.audio.recording.samples(start..span.end.min(start + Vad::FRAME as u64));
+            let power = |start: u64| frame(start).map(|sample| sample * sample).sum::<f32>();
+            span.clone().step_by(Vad::FRAME).map(power).fold(0.0, f32::max)
         };
         // A caller who commits means all of it, whatever the detector made of the end.
         let is_whole = |draft: &Draft| {
-            let is_vouched_for = self.ends_turns() && self.ear.last_voice <= draft.span.end;
+            let is_vouched_for = self.ends_turns() && self.audio.last_voice <= draft.span.end;
             !draft.is_piece
                 && (is_vouched_for || loudest(draft.span.end..turn.end) < QUIET * loudest(draft.span.clone()))
         };
-        if !self.ear.drafts.latest.as_ref().is_some_and(is_whole) {
+        if !self.audio.drafts.latest.as_ref().is_some_and(is_whole) {
             self.drop_latest_draft();
         }
         self.await_draft();
-        let words = match self.ear.drafts.latest.take() {
+        let words = match self.audio.drafts.latest.take() {
             Some(Draft { job, transcript: Some(transcript), .. }) => {
                 self.jobs.cancel(job);
                 Words::Known(transcript)
             }
-            Some(Draft { job, .. }) => Words::Coming(job, self.ear.drafts.settled_words()),
+            Some(Draft { job, .. }) => Words::Coming(job, self.audio.drafts.settled_words()),
             None => {
                 let (_, rest) = self.rest_of(turn);
-                Words::Coming(self.jobs.submit(Job::Hear(rest)), self.ear.drafts.settled_words())
+                Words::Coming(self.jobs.submit(Job::Hear(rest)), self.audio.drafts.settled_words())
             }
         };
-        self.ear.drafts.pieces.clear();
+        self.audio.drafts.pieces.clear();
         words
     }
 
     fn drop_latest_draft(&mut self) {
-        self.ear.drafts.latest.take().into_iter().for_each(|draft| self.jobs.cancel(draft.job));
+        self.audio.drafts.latest.take().into_iter().for_each(|draft| self.jobs.cancel(draft.job));
     }
 
     pub(super) fn drop_drafts(&mut self) {
         self.drop_latest_draft();
-        self.drop_forecast();
-        self.ear.drafts.pieces.clear();
+        self.drop_speculation();
+        self.audio.drafts.pieces.clear();
     }
 }

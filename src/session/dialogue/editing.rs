@@ -1,21 +1,19 @@
 //! The items that a client writes itself.
 
+use std::sync::Arc;
+
 use super::Dialogue;
 use super::committing::Transcribing;
 use crate::engine::Job;
 use crate::protocol::*;
-use crate::session::audio::{decode_recording, input_format};
 use crate::session::conversation::{Conversation, new_id, not_found, size};
 use crate::session::input::SAMPLES_PER_MS;
-
-/// The most recordings that one command may ask to have transcribed.
-const MAX_RECORDINGS: usize = 16;
 
 /// The audio of one part of an item.
 struct Recording {
     item_id: String,
     index: usize,
-    samples: Vec<f32>,
+    samples: Arc<[f32]>,
 }
 
 impl Dialogue {
@@ -29,7 +27,7 @@ impl Dialogue {
         self.open_messages();
         self.conversation.trim(&self.config);
         self.commits.is_unanswered = true;
-        self.eye.feed.onset = None;
+        self.vision.feed.onset = None;
         if item.kind == ItemKind::Message(Role::User) {
             self.heed_words(&item.id, &self.conversation.words(&item.id), false);
         }
@@ -87,16 +85,9 @@ impl Dialogue {
             content.push(match part {
                 NewPart::Text(text) => Part::Text(text),
                 NewPart::Image(picture) => Part::Image(Some(picture)),
-                NewPart::Audio { transcript: Some(words), .. } if !words.is_empty() => {
-                    Part::Audio { transcript: Some(words), duration_ms: 0 }
-                }
-                NewPart::Audio { .. } if recordings.len() == MAX_RECORDINGS => {
-                    let message = format!("one message may hold {MAX_RECORDINGS} recordings");
-                    return Err(Error::new(Code::InputBackpressure, message));
-                }
-                NewPart::Audio { audio, codec, rate, .. } => {
-                    let samples =
-                        decode_recording(&audio, input_format(self.settings.input_format, codec, rate), &self.config)?;
+                // The append buffer has decoded all that came without a transcript.
+                NewPart::Audio { transcript, .. } => Part::Audio { transcript, duration_ms: 0 },
+                NewPart::Samples(samples) => {
                     let duration_ms = samples.len() as u64 / SAMPLES_PER_MS;
                     recordings.push(Recording { item_id: id.clone(), index, samples });
                     Part::Audio { transcript: None, duration_ms }
@@ -115,7 +106,7 @@ impl Dialogue {
     fn check_images(&mut self, count: usize) -> Result<(), Error> {
         let limit = self.max_images();
         match limit {
-            _ if count <= limit => self.eye.is_open |= count > 0,
+            _ if count <= limit => self.vision.is_open |= count > 0,
             0 => return Err(Error::new(Code::Unsupported, "this server cannot see images")),
             _ => return Err(Error::new(Code::InputBackpressure, format!("one message may hold {limit} images"))),
         }
@@ -135,7 +126,7 @@ impl Dialogue {
     fn transcribe(&mut self, recordings: Vec<Recording>) {
         for Recording { item_id, index, samples } in recordings {
             let audio_ms = samples.len() as u64 / SAMPLES_PER_MS;
-            let job = self.jobs.submit(Job::Hear(self.utterance_of(samples)));
+            let job = self.jobs.submit(Job::Upload(self.utterance_of(samples)));
             self.transcribing.push(Transcribing {
                 job,
                 earlier: Default::default(),

@@ -54,7 +54,7 @@ impl Dialogue {
                 None => self.emit_decision(Event::OutputCleared { response_id: Some(id.clone()) }),
             }
             if let Some(cut) = cut {
-                self.ear.echo.stop(self.ear.position());
+                self.audio.echo.stop(self.audio.position());
                 self.emit(cut);
             }
         }

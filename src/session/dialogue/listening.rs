@@ -1,10 +1,11 @@
 //! From units of audio to turns: feeds [`Turns`], gets it the verdicts that it asks for, and acts on its cues.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::drafting::Drafts;
-use super::{Dialogue, Step};
+use super::{Dialogue, Pending};
 use crate::engine::{Job, JobId, Report, Transcript, Utterance};
 use crate::media::{Echo, Vad};
 use crate::protocol::*;
@@ -24,7 +25,8 @@ const MAX_HINTED_BYTES: usize = 64 << 10;
 /// A frame that scores this much may be speech. Audio with none is not worth transcribing.
 const FAINT_SPEECH: f32 = 0.3;
 
-pub struct Ear {
+#[derive(Default)]
+pub struct AudioInput {
     pub turns: Turns,
     pub recording: Recording,
     pub echo: Echo,
@@ -50,30 +52,7 @@ pub struct Ear {
     pub language: Option<String>,
 }
 
-impl Ear {
-    pub fn new() -> Self {
-        let (turns, recording, uncommitted, item_id, drafts, check, hints, hinted_words) = Default::default();
-        let (may_hold_speech, has_dismissed, is_overflowing, units, language, last_voice, voiced) = Default::default();
-        Self {
-            turns,
-            recording,
-            echo: Echo::new(),
-            uncommitted,
-            item_id,
-            drafts,
-            check,
-            last_voice,
-            voiced,
-            hints,
-            hinted_words,
-            may_hold_speech,
-            has_dismissed,
-            is_overflowing,
-            units,
-            language,
-        }
-    }
-
+impl AudioInput {
     pub fn position(&self) -> u64 {
         self.recording.span().end
     }
@@ -93,7 +72,7 @@ impl Ear {
         self.recording.release(end.saturating_sub(Echo::WINDOW as u64));
         self.hinted_words.clear();
         (self.uncommitted, self.item_id) = (end, None);
-        (self.may_hold_speech, self.has_dismissed, self.is_overflowing, self.voiced) = Default::default();
+        (self.may_hold_speech, self.has_dismissed, self.is_overflowing, self.voiced) = (false, false, false, 0);
     }
 }
 
@@ -114,40 +93,42 @@ impl Dialogue {
     }
 
     pub(super) fn awaits_verdict(&self) -> bool {
-        self.ear.turns.is_waiting(&self.rules()) || self.ear.drafts.is_settling() || self.eye.reel.held.is_some()
+        self.audio.turns.is_waiting(&self.rules())
+            || self.audio.drafts.is_settling()
+            || self.vision.frame_buffer.held.is_some()
     }
 
     /// Whether a reply that has not begun should wait.
     pub(super) fn caller_may_be_speaking(&self) -> bool {
-        self.rules().ends_turns && self.ear.turns.start().is_some()
+        self.rules().ends_turns && self.audio.turns.start().is_some()
     }
 
     pub(super) fn must_listen(&self) -> bool {
         let is_early =
-            self.ear.units <= self.settings.force_listen_units.into() && self.settings.force_listen_units > 0;
-        self.settings.mode == Mode::Native && (self.ear.hints.force_listen || is_early)
+            self.audio.units <= self.settings.force_listen_units.into() && self.settings.force_listen_units > 0;
+        self.settings.mode == Mode::Native && (self.audio.hints.force_listen || is_early)
     }
 
     pub(super) fn retune(&mut self, settings: Settings) {
         if detection(&settings).is_some() != self.rules().ends_turns {
             self.drop_verdicts();
-            self.ear.turns.reset(self.ear.uncommitted);
+            self.audio.turns.reset(self.audio.uncommitted);
             self.commits.by_detector = false;
         }
         if !self.ends_turns() && settings.transcription != self.settings.transcription {
             self.drop_drafts();
         }
         if settings.instructions != self.settings.instructions || settings.tools != self.settings.tools {
-            self.foresight.read_again();
+            self.speculator.forget_prefix();
         }
         self.settings = settings;
     }
 
     pub(super) fn take_unit(&mut self, Unit { span, mut samples, frames, hints, is_final }: Unit) {
         let rules = self.rules();
-        let held = self.ear.untaken().count() as u64;
+        let held = self.audio.untaken().count() as u64;
         if !rules.ends_turns && held >= rules.longest_turn {
-            if !std::mem::replace(&mut self.ear.is_overflowing, true) {
+            if !std::mem::replace(&mut self.audio.is_overflowing, true) {
                 let limit = self.config.max_turn_s;
                 let message =
                     format!("a turn may last {limit} s; audio is dropped until you commit or clear the buffer");
@@ -161,44 +142,44 @@ impl Dialogue {
         }
         if rules.ends_turns || self.settings.conduct.decisions {
             let TurnDetection { prefix_padding_ms, min_speech_ms, .. } = rules.detection;
-            let is_silent = rules.ends_turns && self.ear.last_voice <= self.ear.recording.span().start;
+            let is_silent = rules.ends_turns && self.audio.last_voice <= self.audio.recording.span().start;
             let reach = u64::from(prefix_padding_ms + min_speech_ms) * SAMPLES_PER_MS + SILENT_RECORDING;
             let kept = if is_silent { reach } else { IDLE_RECORDING };
-            let needed = self.ear.turns.start().unwrap_or(span.start.saturating_sub(kept));
-            self.ear.recording.release(needed);
+            let needed = self.audio.turns.start().unwrap_or(span.start.saturating_sub(kept));
+            self.audio.recording.release(needed);
         }
-        self.ear.recording.append(span.start, &samples[..(span.end - span.start) as usize]);
-        self.backlog.push_back(Step::Hints(hints));
+        self.audio.recording.append(span.start, &samples[..(span.end - span.start) as usize]);
+        self.backlog.push_back(Pending::Hints(hints));
         let heard =
             frames.into_iter().map(|frame| Frame { score: if is_dropped { 0.0 } else { frame.score }, ..frame });
-        self.backlog.extend(heard.map(Step::Frame));
+        self.backlog.extend(heard.map(Pending::Frame));
         if self.settings.mode == Mode::Native {
             let [audio_start_ms, audio_end_ms] = [span.start, span.end].map(|position| position / SAMPLES_PER_MS);
-            let mark = UnitMark { index: self.ear.units, audio_start_ms, audio_end_ms };
-            self.ear.units += 1;
+            let mark = UnitMark { index: self.audio.units, audio_start_ms, audio_end_ms };
+            self.audio.units += 1;
             self.stamp.unit = Some(mark);
-            self.backlog.push_back(Step::Decide(is_final));
+            self.backlog.push_back(Pending::Decide(is_final));
         }
     }
 
     pub(super) fn heed(&mut self, mut hints: Hints) {
-        if let Some(words) = hints.transcript.take().filter(|_| self.ear.hinted_words.len() < MAX_HINTED_BYTES) {
-            self.ear.hinted_words.extend(words.chars().take(MAX_HINTED_BYTES));
+        if let Some(words) = hints.transcript.take().filter(|_| self.audio.hinted_words.len() < MAX_HINTED_BYTES) {
+            self.audio.hinted_words.extend(words.chars().take(MAX_HINTED_BYTES));
         }
         if hints.is_speech == Some(true) {
-            (self.ear.may_hold_speech, self.ear.last_voice) = (true, self.ear.position());
+            (self.audio.may_hold_speech, self.audio.last_voice) = (true, self.audio.position());
         }
         let ruling = |hints: &Hints| match hints.overlap_action {
             Some(action) => Some((action, OverlapReason::ClientAction)),
             None if hints.force_barge_in => Some((OverlapAction::BargeIn, OverlapReason::ClientForceBargeIn)),
             None => hints.force_listen.then_some((OverlapAction::Listen, OverlapReason::ClientForceListen)),
         };
-        let previous = ruling(&std::mem::replace(&mut self.ear.hints, hints));
-        match ruling(&self.ear.hints).filter(|_| self.is_replying()) {
+        let previous = ruling(&std::mem::replace(&mut self.audio.hints, hints));
+        match ruling(&self.audio.hints).filter(|_| self.is_replying()) {
             Some((OverlapAction::BargeIn, reason)) => {
                 self.report_overlap(OverlapAction::BargeIn, reason, 0);
                 self.interrupt(CancelReason::BargeIn);
-                self.ear.turns.overrule(OverlapReason::Speech);
+                self.audio.turns.overrule(OverlapReason::Speech);
             }
             Some((action, reason)) if previous != Some((action, reason)) => self.report_overlap(action, reason, 0),
             _ => {}
@@ -206,38 +187,38 @@ impl Dialogue {
     }
 
     pub(super) fn hear_frame(&mut self, Frame { end, mut score }: Frame) {
-        let (rules, ear) = (self.rules(), &mut self.ear);
-        let latest = |samples: usize| ear.recording.copy(end.saturating_sub(samples as u64)..end);
+        let (rules, audio) = (self.rules(), &mut self.audio);
+        let latest = |samples: usize| audio.recording.samples(end.saturating_sub(samples as u64)..end);
         if score >= FAINT_SPEECH.min(rules.detection.threshold) {
-            (ear.may_hold_speech, ear.last_voice, ear.voiced) = (true, end, ear.voiced + Vad::FRAME as u64);
+            (audio.may_hold_speech, audio.last_voice, audio.voiced) = (true, end, audio.voiced + Vad::FRAME as u64);
         }
         if self.settings.turn_detection.is_none() {
             let is_loud = || {
-                let power = latest(Vad::FRAME).iter().map(|sample| sample * sample).sum::<f32>() / Vad::FRAME as f32;
+                let power = latest(Vad::FRAME).map(|sample| sample * sample).sum::<f32>() / Vad::FRAME as f32;
                 power.sqrt() >= self.settings.overlap.silence_rms
             };
-            score = match (ear.hints.is_speech, rules.ends_turns) {
+            score = match (audio.hints.is_speech, rules.ends_turns) {
                 (Some(false), _) => 0.0,
                 (_, true) => score,
                 (hint, false) => f32::from(hint.unwrap_or_else(is_loud)),
             };
         }
-        if ear.echo.is_possible(end) {
-            let was_locked = ear.echo.is_locked();
-            if ear.echo.explains(&latest(Echo::WINDOW), end) {
+        if audio.echo.is_possible(end) {
+            let was_locked = audio.echo.is_locked();
+            if audio.echo.explains(&Vec::from_iter(latest(Echo::WINDOW)), end) {
                 score = 0.0;
                 // What started the doubt was the same echo, before there was enough of it to recognise.
                 if !was_locked {
-                    ear.turns.overrule(OverlapReason::Echo);
+                    audio.turns.overrule(OverlapReason::Echo);
                 }
             }
         }
         // In a video chat only a query interrupts, so there is nothing to check.
         let may_interrupt = rules.ends_turns && self.settings.chat.is_none();
         let over_reply = may_interrupt && self.is_replying_at(self.now + LAST_WORD);
-        self.ear.turns.hear(Frame { end, score }, &rules, over_reply);
+        self.audio.turns.hear(Frame { end, score }, &rules, over_reply);
         if !rules.ends_turns {
-            self.draft_for_commit(self.ear.last_voice..end);
+            self.draft_for_commit(self.audio.last_voice..end);
         }
     }
 
@@ -252,18 +233,18 @@ impl Dialogue {
 
     pub(super) fn follow_cues(&mut self) {
         let rules = self.rules();
-        while let Some(cue) = self.ear.turns.next_cue(&rules) {
+        while let Some(cue) = self.audio.turns.next_cue(&rules) {
             match cue {
                 Cue::Started { start, over_reply } => self.give_floor(start, over_reply, &rules),
                 Cue::Check(span) => {
-                    let language = language(&self.settings).or(self.ear.language.clone());
+                    let language = language(&self.settings).or(self.audio.language.clone());
                     let prompt = language.as_ref().is_none_or(|code| code == "en").then(|| EXPECTED_WORDS.into());
                     let glimpse = Utterance { language, prompt, is_glimpse: true, ..self.utterance(span) };
-                    self.ear.check = Some(self.jobs.submit(Job::Hear(glimpse)));
+                    self.audio.check = Some(self.jobs.submit(Job::Hear(glimpse)));
                 }
                 Cue::Dismissed { reason, voiced } => {
-                    self.ear.has_dismissed = true;
-                    self.ear.hinted_words.clear();
+                    self.audio.has_dismissed = true;
+                    self.audio.hinted_words.clear();
                     self.report_overlap(OverlapAction::Drop, reason, voiced);
                 }
                 Cue::Draft(span) => self.draft(span),
@@ -274,13 +255,13 @@ impl Dialogue {
     }
 
     fn give_floor(&mut self, start: u64, over_reply: Option<u64>, rules: &Rules) {
-        let item_id = self.ear.item_id.get_or_insert_with(|| new_id("item")).clone();
-        self.eye.feed.onset = Some(self.eye.feed.counts.received + 1);
+        let item_id = self.audio.item_id.get_or_insert_with(|| new_id("item")).clone();
+        self.vision.feed.onset = Some(self.vision.feed.counts.received + 1);
         if rules.ends_turns || self.settings.conduct.decisions {
             self.emit(Event::SpeechStarted { item_id, audio_start_ms: start / SAMPLES_PER_MS });
         }
         if self.is_replying() {
-            let Hints { force_listen, overlap_action, .. } = self.ear.hints;
+            let Hints { force_listen, overlap_action, .. } = self.audio.hints;
             if rules.detection.interrupt_response && !force_listen && overlap_action.is_none() {
                 self.report_overlap(OverlapAction::BargeIn, OverlapReason::Speech, over_reply.unwrap_or(0));
                 // A reply in its last word has been heard.
@@ -299,18 +280,18 @@ impl Dialogue {
     }
 
     pub(super) fn utterance(&self, span: Range<u64>) -> Utterance {
-        self.utterance_of(self.ear.recording.copy(span))
+        self.utterance_of(self.audio.recording.samples(span).collect())
     }
 
-    pub(super) fn utterance_of(&self, samples: Vec<f32>) -> Utterance {
+    pub(super) fn utterance_of(&self, samples: Arc<[f32]>) -> Utterance {
         let prompt = self.settings.transcription.as_ref().and_then(|transcription| transcription.prompt.clone());
-        Utterance { samples: samples.into(), language: language(&self.settings), prompt, is_glimpse: false }
+        Utterance { samples, language: language(&self.settings), prompt, is_glimpse: false }
     }
 
     /// A failure is a verdict too, or the turn would hang.
     pub(super) fn checked(&mut self, report: Report) {
-        self.ear.check = None;
-        let Some((voiced, has_ended)) = self.ear.turns.checked() else { return };
+        self.audio.check = None;
+        let Some((voiced, has_ended)) = self.audio.turns.checked() else { return };
         let is_long = voiced > u64::from(self.settings.overlap.short_ack_ms) * SAMPLES_PER_MS;
         let reply = self.spoken.back().map_or("", |spoken| &spoken.text);
         let reason = match &report {
@@ -320,7 +301,7 @@ impl Dialogue {
             _ => OverlapReason::Speech,
         };
         tracing::debug!(voiced_ms = voiced / SAMPLES_PER_MS, has_ended, ?reason, "checked a sound");
-        self.ear.turns.judged(reason);
+        self.audio.turns.judged(reason);
     }
 
     pub(super) fn drop_verdicts(&mut self) {
@@ -329,6 +310,6 @@ impl Dialogue {
     }
 
     pub(super) fn drop_check(&mut self) {
-        self.ear.check.take().into_iter().for_each(|job| self.jobs.cancel(job));
+        self.audio.check.take().into_iter().for_each(|job| self.jobs.cancel(job));
     }
 }

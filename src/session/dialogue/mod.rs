@@ -2,7 +2,7 @@
 //!
 //! `listening` turns audio into turns, `committing` turns into items, and `replying` items into responses.
 //! `calling` adds function calls to responses, and takes their results.
-//! `drafting` and `foreseeing` do what they can of that before a turn has ended.
+//! `drafting` and `speculating` do what they can of that before a turn has ended.
 //! `looking` adds pictures to prompts, `watching` keeps standing requests, and `querying` runs a video chat.
 
 mod calling;
@@ -10,12 +10,12 @@ mod closing;
 mod committing;
 mod drafting;
 mod editing;
-mod foreseeing;
 mod interrupting;
 mod listening;
 mod looking;
 mod querying;
 mod replying;
+mod speculating;
 mod watching;
 
 use std::collections::VecDeque;
@@ -34,10 +34,10 @@ use crate::protocol::{Code, Command, Error, Event, Hints, Request, SessionView, 
 use calling::Calls;
 pub use closing::SHUTDOWN;
 use committing::{Commits, Transcribing};
-use foreseeing::Foresight;
-use listening::Ear;
-use looking::Eye;
-use replying::Reply;
+use listening::AudioInput;
+use looking::VisionInput;
+use replying::OpenResponse;
+use speculating::Speculator;
 
 /// With this many turns waiting to be transcribed, further input waits too.
 const MAX_TRANSCRIBING: usize = 4;
@@ -53,18 +53,18 @@ pub struct Dialogue {
     is_finishing: bool,
 
     /// The rest of the one input in hand, while the turn waits for a verdict.
-    backlog: VecDeque<Step>,
+    backlog: VecDeque<Pending>,
     owes_receipt: bool,
-    ear: Ear,
-    eye: Eye,
+    audio: AudioInput,
+    vision: VisionInput,
     watch: Watch,
-    foresight: Foresight,
+    speculator: Speculator,
     commits: Commits,
     calls: Calls,
     conversation: Conversation,
     transcribing: Vec<Transcribing>,
     /// The open responses, oldest first.
-    replies: Vec<Reply>,
+    replies: Vec<OpenResponse>,
     /// The latest spoken replies, open or not.
     spoken: VecDeque<Spoken>,
 
@@ -73,7 +73,7 @@ pub struct Dialogue {
     pub receipts: Vec<Receipt>,
 }
 
-enum Step {
+enum Pending {
     Hints(Hints),
     Frame(Frame),
     /// The end of a unit, and whether a commit follows it.
@@ -94,8 +94,6 @@ impl Dialogue {
         capabilities: Arc<Capabilities>,
         now: Instant,
     ) -> Self {
-        let (backlog, commits, conversation, transcribing, replies, spoken, jobs, events, receipts) =
-            Default::default();
         Self {
             config,
             capabilities,
@@ -104,21 +102,21 @@ impl Dialogue {
             opened: now,
             now,
             is_finishing: false,
-            backlog,
+            backlog: VecDeque::new(),
             owes_receipt: false,
-            ear: Ear::new(),
-            eye: Eye::default(),
+            audio: AudioInput::default(),
+            vision: VisionInput::default(),
             watch: Watch::default(),
-            foresight: Foresight::default(),
-            commits,
+            speculator: Speculator::default(),
+            commits: Commits::default(),
             calls: Calls::default(),
-            conversation,
-            transcribing,
-            replies,
-            spoken,
-            jobs,
-            events,
-            receipts,
+            conversation: Conversation::default(),
+            transcribing: Vec::new(),
+            replies: Vec::new(),
+            spoken: VecDeque::new(),
+            jobs: Jobs::default(),
+            events: Vec::new(),
+            receipts: Vec::new(),
         }
     }
 
@@ -139,15 +137,15 @@ impl Dialogue {
                 self.receipts.push(Receipt::Taken(taken));
             }
             Input::Frame(picture) => self.take_frame(picture, true),
-            Input::Stalled => self.backlog.push_back(Step::Close(Closing::Stall)),
+            Input::Stalled => self.backlog.push_back(Pending::Close(Closing::Stall)),
             Input::Settings { settings, is_acknowledged } => {
-                self.backlog.push_back(Step::Settings { settings, is_acknowledged })
+                self.backlog.push_back(Pending::Settings { settings, is_acknowledged })
             }
             Input::Request(request) => {
                 if let Command::Commit(_) | Command::Query { .. } = request.command {
-                    self.backlog.push_back(Step::Close(Closing::Commit));
+                    self.backlog.push_back(Pending::Close(Closing::Commit));
                 }
-                self.backlog.push_back(Step::Request(request));
+                self.backlog.push_back(Pending::Request(request));
             }
             Input::Passing(request) => self.obey(request),
         }
@@ -161,15 +159,15 @@ impl Dialogue {
                 self.transcribed(job, report);
             } else if let Some(index) = self.replies.iter().position(|reply| reply.job == Some(job)) {
                 self.replies[index].reports.push_back(report);
-            } else if self.eye.sights.job() == Some(job) {
+            } else if self.vision.embeddings.job() == Some(job) {
                 self.seen(report);
             } else if self.watch.job() == Some(job) {
                 if let Err(cause) = self.watch.report(report) {
                     self.emit(Event::Error(Error::new(Code::Engine, cause)));
                 }
-            } else if self.foresight.owns(job) {
-                self.foresight.report(job, report);
-            } else if self.ear.check == Some(job) {
+            } else if self.speculator.owns(job) {
+                self.speculator.report(job, report);
+            } else if self.audio.check == Some(job) {
                 self.checked(report);
             } else {
                 self.drafted(job, report);
@@ -184,7 +182,7 @@ impl Dialogue {
             self.jobs.next_retry(),
             self.idle_deadline(),
             self.caption_deadline(),
-            self.foresight.deadline(),
+            self.speculator.deadline(),
             self.calls.deadline(),
         ]
         .into_iter()
@@ -211,7 +209,7 @@ impl Dialogue {
             self.keep_watch();
             self.advance_replies();
         }
-        self.foresee();
+        self.work_ahead();
         self.answer_commit();
         self.finish_chat();
     }
@@ -235,19 +233,19 @@ impl Dialogue {
             if self.awaits_verdict() {
                 return self.await_draft();
             }
-            let Some(step) = self.backlog.pop_front() else { return };
-            match step {
-                Step::Hints(hints) => self.heed(hints),
-                Step::Frame(frame) => self.hear_frame(frame),
-                Step::Decide(is_final) => self.decide(is_final),
-                Step::Close(closing) => self.ear.close(closing),
-                Step::Settings { settings, is_acknowledged } => {
+            let Some(pending) = self.backlog.pop_front() else { return };
+            match pending {
+                Pending::Hints(hints) => self.heed(hints),
+                Pending::Frame(frame) => self.hear_frame(frame),
+                Pending::Decide(is_final) => self.decide(is_final),
+                Pending::Close(closing) => self.audio.close(closing),
+                Pending::Settings { settings, is_acknowledged } => {
                     self.retune(*settings);
                     if is_acknowledged {
                         self.emit(Event::Updated(self.view().into()));
                     }
                 }
-                Step::Request(request) => self.obey(request),
+                Pending::Request(request) => self.obey(request),
             }
         }
     }
@@ -321,7 +319,7 @@ impl Dialogue {
     }
 
     fn turn_state(&self) -> TurnState {
-        if self.ear.item_id.is_some() {
+        if self.audio.item_id.is_some() {
             TurnState::UserSpeaking
         } else if !self.replies.is_empty() {
             TurnState::AssistantGenerating

@@ -17,17 +17,17 @@ impl Dialogue {
 
     pub(super) fn offer_frame(&mut self, ChatFrame { picture, label }: ChatFrame) -> Result<(), Error> {
         let frame = FrameRecord { label, received_ms: self.clock_ms() };
-        self.eye.is_open = true;
+        self.vision.is_open = true;
         match (picture, self.settings.chat.as_ref().and_then(|chat| chat.filter)) {
             (Ok(picture), None) => self.buffer_frame(picture, frame),
             (Ok(picture), Some(_)) => {
-                self.jobs.orders.push(Order::Glance(picture.clone()));
-                self.eye.reel.held = Some((picture, frame));
+                self.jobs.orders.push(Order::Thumbnail(picture.clone()));
+                self.vision.frame_buffer.held = Some((picture, frame));
             }
             (Err(_), Some(_)) => return Err(invalid_image()),
             // With no filter, clients expect their ack before they hear that the frame is useless.
             (Err(_), None) => {
-                self.acknowledge_frame(self.eye.reel.acknowledge(frame, true));
+                self.acknowledge_frame(self.vision.frame_buffer.acknowledge(frame, true));
                 return Err(decode_failed());
             }
         }
@@ -36,17 +36,17 @@ impl Dialogue {
 
     pub(super) fn filter_frame(&mut self, thumbnail: Option<Thumbnail>) {
         let threshold = self.settings.chat.as_ref().and_then(|chat| chat.filter);
-        let Some(((picture, frame), threshold)) = self.eye.reel.held.take().zip(threshold) else { return };
-        match thumbnail.map(|thumbnail| self.eye.reel.passes_filter(thumbnail, threshold)) {
+        let Some(((picture, frame), threshold)) = self.vision.frame_buffer.held.take().zip(threshold) else { return };
+        match thumbnail.map(|thumbnail| self.vision.frame_buffer.passes_filter(thumbnail, threshold)) {
             Some(true) => self.buffer_frame(picture, frame),
-            Some(false) => self.acknowledge_frame(self.eye.reel.acknowledge(frame, false)),
+            Some(false) => self.acknowledge_frame(self.vision.frame_buffer.acknowledge(frame, false)),
             None => self.emit(Event::Error(invalid_image())),
         }
     }
 
     fn buffer_frame(&mut self, picture: Picture, frame: FrameRecord) {
         let max_frames = self.settings.chat.as_ref().map_or(1, |chat| chat.max_frames);
-        let ack = self.eye.reel.push(picture, frame, max_frames, self.config.max_frame_bytes.get() as usize);
+        let ack = self.vision.frame_buffer.push(picture, frame, max_frames, self.config.max_frame_bytes.get() as usize);
         self.acknowledge_frame(ack);
     }
 
@@ -58,7 +58,7 @@ impl Dialogue {
 
     pub(super) fn sampled_frames(&self) -> impl Iterator<Item = &(Picture, FrameRecord)> {
         let wanted = self.settings.chat.as_ref().map_or(0, |chat| chat.num_frames);
-        self.eye.reel.sample(wanted.min(self.capabilities.max_pictures))
+        self.vision.frame_buffer.sample(wanted.min(self.capabilities.max_pictures))
     }
 
     pub(super) fn query(&mut self, text: String) -> Result<(), Error> {
@@ -75,7 +75,7 @@ impl Dialogue {
         }
         let item = NewItem { id: None, kind: ItemKind::Message(Role::User), content: vec![NewPart::Text(text)] };
         self.create_item(item, &Place::End)?;
-        let has_ids = self.eye.reel.has_ids();
+        let has_ids = self.vision.frame_buffer.has_ids();
         let reply = self.open_reply(ResponseOptions::default(), self.now, None)?;
         reply.frames = Frames::Chosen(frames.iter().map(|(picture, _)| picture.clone()).collect());
         reply.consumed = has_ids.then_some(frames);
@@ -84,11 +84,11 @@ impl Dialogue {
 
     /// Ends the turn that is being spoken. Sound that the detector passed over counts only if it is all that there is.
     fn file_speech(&mut self, has_no_text: bool) {
-        let is_all = has_no_text && !std::mem::take(&mut self.commits.by_detector) && self.ear.may_hold_speech;
+        let is_all = has_no_text && !std::mem::take(&mut self.commits.by_detector) && self.audio.may_hold_speech;
         self.commits.by_detector = false;
-        match self.ear.turns.start().or(is_all.then_some(self.ear.untaken().start)) {
-            Some(start) => self.file_turn(start..self.ear.position(), false, CommitOutcome::Taken),
-            None => self.ear.consume(self.ear.position()),
+        match self.audio.turns.start().or(is_all.then_some(self.audio.untaken().start)) {
+            Some(start) => self.file_turn(start..self.audio.position(), false, CommitOutcome::Taken),
+            None => self.audio.consume(self.audio.position()),
         }
     }
 

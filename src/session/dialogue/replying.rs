@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::Dialogue;
 use super::looking::Frames;
-use crate::engine::{self, Delivery, Job, JobId, Message, Report, Sampling};
+use crate::engine::{self, Delivery, Job, JobError, JobId, Message, ModelError, Report, Sampling};
 use crate::functions::Tools;
 use crate::media::{MODEL_RATE, Picture, Resampler};
 use crate::protocol::*;
@@ -19,7 +19,7 @@ const MAX_OPEN: usize = 8;
 /// The spoken replies that can still be acknowledged or truncated.
 const MAX_SPOKEN: usize = 64;
 
-pub struct Reply {
+pub struct OpenResponse {
     pub response: Response,
     pub job: Option<JobId>,
     /// The engine's results that have not been sent on yet.
@@ -50,7 +50,7 @@ struct Sound {
     monitor: Option<Resampler>,
 }
 
-impl Reply {
+impl OpenResponse {
     /// Whether the caller can talk over it.
     pub fn holds_floor(&self) -> bool {
         self.sound.is_some() || !self.response.out_of_band
@@ -60,7 +60,14 @@ impl Reply {
 /// What to tell the client of a job that gave no result.
 pub fn failure(report: Report) -> Option<Error> {
     match report {
-        Report::Failed(cause) => Some(Error::new(Code::Engine, cause)),
+        Report::Failed(error) => {
+            let code = match error {
+                JobError::TimedOut(_) | JobError::Model(ModelError::CacheFull(_)) => Code::ServerFull,
+                JobError::Model(ModelError::TooLong(_)) => Code::PromptTooLong,
+                _ => Code::Engine,
+            };
+            Some(Error::new(code, error.to_string()))
+        }
         Report::Busy(full) => Some(Error::new(Code::ServerFull, full.to_string())),
         _ => None,
     }
@@ -100,7 +107,7 @@ impl Dialogue {
         options: ResponseOptions,
         asked: Instant,
         remark: Option<String>,
-    ) -> Result<&mut Reply, Error> {
+    ) -> Result<&mut OpenResponse, Error> {
         let ResponseOptions {
             out_of_band,
             input,
@@ -171,12 +178,11 @@ impl Dialogue {
             frames: FrameCounts::default(),
         };
         self.emit(Event::ResponseOpened(response.clone().into()));
-        let (job, reports, text) = Default::default();
         let (instructions, last_input) = (settings.instructions, self.jobs.latest());
-        let reply = Reply {
+        let reply = OpenResponse {
             response,
-            job,
-            reports,
+            job: None,
+            reports: VecDeque::new(),
             input,
             frames,
             consumed: None,
@@ -187,7 +193,7 @@ impl Dialogue {
             tools: settings.tools,
             last_input,
             asked,
-            text,
+            text: String::new(),
             sound,
         };
         if let Some(sound) = &reply.sound {
@@ -218,7 +224,7 @@ impl Dialogue {
     /// The messages of the conversation up to the item `before`. A video chat keeps all that the context holds.
     pub(super) fn history(&self, instructions: Option<&str>, before: Option<&str>) -> Vec<Message> {
         let instructions = instructions.or(self.settings.instructions.as_deref()).unwrap_or(&self.config.instructions);
-        let messages = self.conversation.messages(instructions, before, &self.eye.sights);
+        let messages = self.conversation.messages(instructions, before, &self.vision.embeddings);
         let is_spoken = self.settings.chat.is_none() && matches!(self.delivery(&self.settings), Ok(Some(_)));
         let spoken = Some(self.config.spoken_history_tokens as usize).filter(|limit| is_spoken && *limit > 0);
         // Only a remote thinker can count its own tokens, so much of its context is left spare.
@@ -263,25 +269,25 @@ impl Dialogue {
         let delivery = reply.sound.as_ref().map(|sound| sound.delivery);
         let (job, reports) = match self.script_for(index) {
             Some(script) => (self.jobs.submit(Job::Say(script, delivery)), VecDeque::new()),
-            None if self.awaits_sight(index) => return,
+            None if self.awaits_embeddings(index) => return,
             None => {
                 let mut messages = match &self.replies[index].input {
                     Some(input) => input.messages(
                         instructions.as_ref().unwrap_or(&self.config.instructions),
                         None,
-                        &self.eye.sights,
+                        &self.vision.embeddings,
                     ),
                     // A turn that the server answers by itself has left the last reply playing, or has stopped it.
                     None => self.once_played(self.replies[index].is_unasked, |dialogue| {
                         dialogue.history(instructions.as_deref(), Some(&item_id))
                     }),
                 };
-                let Reply { response, input, frames, tools, .. } = &self.replies[index];
+                let OpenResponse { response, input, frames, tools, .. } = &self.replies[index];
                 if let Frames::Chosen(frames) = frames {
                     self.show_frames(&mut messages, frames);
                 }
                 let seed = self.settings.chat.as_ref().and_then(|chat| chat.seed).unwrap_or_else(|| fastrand::u64(..));
-                self.submit_reply(engine::Reply {
+                self.submit_reply(engine::Completion {
                     messages,
                     tools: tools.clone(),
                     sampling: Sampling { temperature: response.temperature.unwrap_or(0.0), seed },
@@ -292,7 +298,7 @@ impl Dialogue {
             }
         };
         self.report_frames(index);
-        self.eye.feed.onset.take_if(|_| self.ear.item_id.is_none());
+        self.vision.feed.onset.take_if(|_| self.audio.item_id.is_none());
         let reply = &mut self.replies[index];
         reply.response.latency.heard = Some(self.now - reply.asked);
         (reply.job, reply.reports, reply.input, reply.frames) = (Some(job), reports, None, Frames::Chosen(Vec::new()));
@@ -305,7 +311,7 @@ impl Dialogue {
         if reply.sound.is_some()
             && reply.text.is_empty()
             && self.caller_may_be_speaking()
-            && self.ear.turns.is_doubtful()
+            && self.audio.turns.is_doubtful()
         {
             return true;
         }
@@ -330,7 +336,7 @@ impl Dialogue {
                     let engine::Usage { input_tokens, cached_tokens, output_tokens } = ending.usage;
                     response.usage = Usage { input_tokens, cached_tokens, output_tokens };
                     let Latency { heard, first_token, first_text, .. } = &mut response.latency;
-                    // A forecast's clock started before the turn's.
+                    // A speculation's clock started before the turn's.
                     let by_engine = heard.zip(ending.first_token).map(|(heard, token)| heard + token);
                     *first_token = by_engine.map(|token| token.min(first_text.unwrap_or(token)));
                     self.end_reply(
@@ -370,7 +376,7 @@ impl Dialogue {
             marks = spoken.add_audio(samples.len(), earliest);
             let mut played = Vec::new();
             sound.monitor.iter_mut().for_each(|monitor| monitor.push(samples, &mut played));
-            self.ear.echo.play(&played, self.ear.position());
+            self.audio.echo.play(&played, self.audio.position());
         }
         let audio = sound.encoder.encode(samples);
         if !audio.is_empty() {
@@ -386,7 +392,7 @@ impl Dialogue {
     /// The one way that a response ends.
     pub(super) fn end_reply(&mut self, index: usize, status: ResponseStatus) {
         self.open_message(index);
-        let Reply { mut response, job, text, follows_commit, script, .. } = self.replies.remove(index);
+        let OpenResponse { mut response, job, text, follows_commit, script, .. } = self.replies.remove(index);
         // A remark that the caller talked over before its first word is still due.
         if let Some(remark) =
             script.filter(|_| text.is_empty() && status == ResponseStatus::Cancelled(CancelReason::TurnDetected))
@@ -414,7 +420,7 @@ impl Dialogue {
         if self.settings.chat.is_some() && !is_whole {
             self.conversation.withdraw_question(Some(&response.item.id));
         }
-        (response.frames, response.status) = (self.eye.feed.counts, status);
+        (response.frames, response.status) = (self.vision.feed.counts, status);
         self.file_calls(&response);
         self.record_what_was_heard();
         self.conversation.trim(&self.config);

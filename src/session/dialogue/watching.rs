@@ -55,10 +55,10 @@ impl Dialogue {
             return self.watch.end(None);
         }
         let is_quiet = !self.is_replying_at(self.now + CAPTION_LEAD);
-        if let Some(still) = self.eye.feed.current.as_ref().filter(|_| self.has_fresh_picture())
-            && let Some(sight) = self.eye.sights.get(&still.picture)
+        if let Some(still) = self.vision.feed.current.as_ref().filter(|_| self.has_fresh_picture())
+            && let Some(embeddings) = self.vision.embeddings.get(&still.picture)
         {
-            self.watch.check(still, sight, is_quiet, &mut self.jobs);
+            self.watch.check(still, embeddings, is_quiet, &mut self.jobs);
         }
         // A remark does not wait for a pause, since a soundtrack may never make one. An answer that can open goes first.
         let is_answering =
@@ -78,14 +78,14 @@ impl Dialogue {
     /// When the last sentence will have been played far enough to begin the next.
     pub(super) fn caption_deadline(&self) -> Option<Instant> {
         let due = self.playback_end()?.checked_sub(CAPTION_LEAD).filter(|due| *due > self.now)?;
-        self.eye.feed.current.as_ref().is_some_and(|still| self.watch.would_describe(still)).then_some(due)
+        self.vision.feed.current.as_ref().is_some_and(|still| self.watch.would_describe(still)).then_some(due)
     }
 
     /// Whether the frames up to this number may still bring a remark.
     pub(super) fn may_yet_remark(&self, frame: u64) -> bool {
-        let is_current = self.eye.feed.current.as_ref().is_some_and(|still| still.number <= frame);
+        let is_current = self.vision.feed.current.as_ref().is_some_and(|still| still.number <= frame);
         (is_current && self.caption_deadline().is_some())
             || (self.watch.is_behind(frame) && !self.must_listen())
-            || (self.watch.needs_frames() && self.eye.feed.is_behind(frame))
+            || (self.watch.needs_frames() && self.vision.feed.is_behind(frame))
     }
 }

@@ -21,7 +21,7 @@ impl World {
 }
 
 #[test]
-fn a_forecast_makes_no_call_until_the_turn_has_ended() {
+fn a_speculation_makes_no_call_until_the_turn_has_ended() {
     let mut world = World::new(with_tool(openai()));
     world.words = CALL;
     world.append(&[&SPEECH[..], &silence(300)].concat());

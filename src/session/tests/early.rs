@@ -33,7 +33,7 @@ fn a_reply_is_made_in_the_pause_unseen_and_is_sent_the_moment_that_the_turn_ends
 }
 
 #[test]
-fn a_forecast_is_not_used_once_anything_that_it_rests_on_has_changed() {
+fn a_speculation_is_not_used_once_anything_that_it_rests_on_has_changed() {
     let update = |patch: SettingsPatch| move |world: &mut World| world.send(Command::Update(patch.clone().into()));
     let changes: [&dyn Fn(&mut World); 5] = [
         &|world| world.pause_after("Tell me more about bees."),
@@ -86,11 +86,11 @@ fn the_next_prompt_is_read_while_the_reply_is_heard() {
     for _ in 0..12 {
         world.say("Tell me more.");
         let Some(Job::Reply(asked)) = world.jobs.iter().rfind(|job| matches!(job, Job::Reply(_))) else { panic!() };
-        if let Some(Job::Prepare(read)) = world.jobs.iter().rfind(|job| matches!(job, Job::Prepare(_))) {
+        if let Some(Job::Prefill(read)) = world.jobs.iter().rfind(|job| matches!(job, Job::Prefill(_))) {
             assert_eq!(read.messages, asked.messages[..asked.messages.len() - 1]);
         }
         world.wait(200);
-        assert!(matches!(world.jobs.last(), Some(Job::Prepare(read)) if read.messages.last().unwrap().text == REPLY));
+        assert!(matches!(world.jobs.last(), Some(Job::Prefill(read)) if read.messages.last().unwrap().text == REPLY));
         world.wait(6000);
     }
     assert!(world.prompt().len() < 10);

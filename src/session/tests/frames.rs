@@ -26,7 +26,13 @@ impl World {
     /// The pictures in the latest reply's prompt.
     fn shown(&self) -> Vec<u8> {
         let reply = self.jobs.iter().rev().find_map(|job| if let Job::Reply(reply) = job { Some(reply) } else { None });
-        reply.unwrap().messages.iter().flat_map(|message| &message.sights).map(|sight| sight.row(0)[0] as u8).collect()
+        reply
+            .unwrap()
+            .messages
+            .iter()
+            .flat_map(|message| &message.media)
+            .map(|embeddings| embeddings.row(0)[0] as u8)
+            .collect()
     }
 
     fn said(&mut self) -> Vec<String> {
@@ -48,7 +54,7 @@ fn the_newest_frame_wins_and_the_rest_are_counted() {
     world.show(121);
     world.finish_jobs();
     assert_eq!(world.encoded(), [(0, Urgency::Ahead), (120, Urgency::Ahead)]);
-    assert!(matches!(world.jobs.last(), Some(Job::Prepare(_))));
+    assert!(matches!(world.jobs.last(), Some(Job::Prefill(_))));
 
     world.write("What is this?");
     world.send(respond());
@@ -82,7 +88,7 @@ fn a_frame_waits_behind_the_audio_that_came_before_it() {
     let mut world = World::new(Settings { turn_detection: detection, ..openai() });
     world.append(&[&SPEECH[..], &silence(2000)].concat());
     world.show(90);
-    assert!(world.glances.is_empty());
+    assert!(world.thumbnails.is_empty());
     world.finish_jobs();
     assert_eq!(world.encoded().len(), 1);
     assert!(world.shown().is_empty());
@@ -191,9 +197,10 @@ fn a_request_whose_checks_keep_failing_ends_with_an_error() {
     world.story();
     let errors = [0, 60, 0, 255].map(|level| {
         world.show(level);
-        while !world.reports.is_empty() || !world.glances.is_empty() {
+        while !world.reports.is_empty() || !world.thumbnails.is_empty() {
             let verdicts = world.reports.iter_mut().filter(|progress| matches!(progress.report, Report::Odds(_)));
-            verdicts.for_each(|progress| progress.report = Report::Failed("no verdict".into()));
+            verdicts
+                .for_each(|progress| progress.report = Report::Failed(engine::JobError::Remote("no verdict".into())));
             world.deliver(1);
         }
         world.story().contains("Engine")

@@ -24,9 +24,10 @@ use super::dialogue::Dialogue;
 use super::input::{Input, Receipt, Unit};
 use super::jobs::Order;
 use crate::config;
-use crate::engine::{self, Capabilities, Clause, Job, JobId, Progress, Report, Sight, Transcript, Voice, WordMark};
+use crate::engine::{self, Capabilities, Clause, Embeddings, Job, JobId, Progress, Report, Transcript, Voice};
 use crate::media::{Encoding, MODEL_RATE, Picture, read_audio};
 use crate::models::parity::fixture;
+use crate::models::roles::WordMark;
 use crate::protocol::*;
 
 const SECOND: usize = MODEL_RATE as usize;
@@ -67,7 +68,7 @@ struct World {
     /// Every job that the engine has accepted, and the reports on their way. A cancel recalls none of them.
     jobs: Vec<Job>,
     reports: VecDeque<Progress>,
-    glances: VecDeque<Picture>,
+    thumbnails: VecDeque<Picture>,
     /// What the engine will hear in any audio.
     words: &'static str,
     is_full: bool,
@@ -80,7 +81,7 @@ impl World {
     }
 
     fn with_config(settings: Settings, config: config::Session) -> Self {
-        let voices = vec![Voice { name: "voice".into(), sample_rate: MODEL_RATE, streams: false }];
+        let voices = vec![Voice { name: "voice".into(), sample_rate: MODEL_RATE, is_untimed: false }];
         let capabilities = Arc::new(Capabilities {
             thinker_model: Some("script".into()),
             voices,
@@ -89,21 +90,20 @@ impl World {
             ..Default::default()
         });
         let (config, now) = (Arc::new(config), Instant::now());
-        let (events, taken, jobs, reports, glances, is_full, is_broken) = Default::default();
         let intake = Intake::new(settings.clone(), Arc::clone(&config), Arc::clone(&capabilities), now);
         let dialogue = Dialogue::new("session".into(), settings, config, capabilities, now);
         Self {
             intake,
             dialogue,
             now,
-            events,
-            taken,
-            jobs,
-            reports,
-            glances,
+            events: Vec::new(),
+            taken: Vec::new(),
+            jobs: Vec::new(),
+            reports: VecDeque::new(),
+            thumbnails: VecDeque::new(),
             words: "Tell me more.",
-            is_full,
-            is_broken,
+            is_full: false,
+            is_broken: false,
         }
     }
 
@@ -126,7 +126,7 @@ impl World {
             for order in std::mem::take(&mut self.dialogue.jobs.orders) {
                 match order {
                     Order::Submit(id, job) => self.run(id, job),
-                    Order::Glance(picture) => self.glances.push_back(picture),
+                    Order::Thumbnail(picture) => self.thumbnails.push_back(picture),
                     Order::Decode(picture, framing) => self.dialogue.decoded(picture.framed(framing), self.now),
                     Order::Shrink(picture, side) => self.dialogue.shrunk(picture.shrunk(side), self.now),
                     Order::Hasten(..) | Order::Cancel(_) => {}
@@ -150,29 +150,30 @@ impl World {
     }
 
     fn run(&mut self, id: JobId, job: Job) {
-        let job = if let Job::Provisional(job) = job { *job } else { job };
-        let mut reports = vec![if self.is_full { Report::Refused("full".into()) } else { Report::Accepted }];
+        let job = if let Job::Speculative(job) = job { *job } else { job };
+        let mut reports = vec![if self.is_full { Report::Refused(engine::Stage::Hearing) } else { Report::Accepted }];
         match &job {
             _ if self.is_full => {}
-            _ if self.is_broken => reports.push(Report::Failed("broken".into())),
-            Job::Hear(_) => reports.push(Report::Heard(Transcript {
+            _ if self.is_broken => reports.push(Report::Failed(engine::JobError::Device("broken".into()))),
+            Job::Hear(_) | Job::Upload(_) => reports.push(Report::Heard(Transcript {
                 text: self.words.into(),
                 language: "en".into(),
                 confidence: 0.9,
                 sounds: Vec::new(),
             })),
-            // A sight holds its picture's brightness, and the answer to any question is yes for a bright one.
-            Job::See(pixels, _) => reports.push(Report::Seen(Sight::new(vec![pixels.rgb[0].into()], 1))),
-            Job::Judge(messages) => reports.push(Report::Odds(messages[0].sights[0].row(0)[0] / 20.0 - 6.0)),
-            Job::Provisional(_) => panic!("a job is doubly provisional"),
-            Job::Prepare(_) => reports.push(Report::Finished(Default::default())),
+            // Embeddings hold their picture's brightness, and the answer to any question is yes for a bright one.
+            Job::See(pixels, _) => reports.push(Report::Seen(Embeddings::new(vec![pixels.rgb[0].into()], 1))),
+            Job::Judge(messages) => reports.push(Report::Odds(messages[0].media[0].row(0)[0] / 20.0 - 6.0)),
+            Job::Listen { .. } => panic!("a cascade opens no stream"),
+            Job::Speculative(_) => panic!("a job is doubly speculative"),
+            Job::Prefill(_) => reports.push(Report::Finished(Default::default())),
             Job::Say(text, _) => reports.extend([Report::Text(text.clone()), Report::Finished(Default::default())]),
             Job::WeighTurnEnd(_) => reports.push(Report::TurnEnd(0.9)),
             Job::Reply(reply) if reply.messages.last().is_some_and(|last| last.text == CALL) => {
                 let pieces = [engine::CallPiece::Name("f".into()), engine::CallPiece::Arguments("{}".into())];
                 reports.extend(pieces.map(Report::Call).into_iter().chain([Report::Finished(Default::default())]));
             }
-            Job::Reply(engine::Reply { delivery: None, .. }) => {
+            Job::Reply(engine::Completion { delivery: None, .. }) => {
                 reports.extend([Report::Text(REPLY.into()), Report::Finished(Default::default())]);
             }
             Job::Reply(_) => {
@@ -192,8 +193,8 @@ impl World {
 
     fn deliver(&mut self, count: usize) {
         for _ in 0..count {
-            if let Some(picture) = self.glances.pop_front() {
-                self.dialogue.glanced(picture.thumbnail(), self.now);
+            if let Some(picture) = self.thumbnails.pop_front() {
+                self.dialogue.take_thumbnail(picture.thumbnail(), self.now);
             } else {
                 let Some(progress) = self.reports.pop_front() else { return };
                 self.dialogue.progress(progress, self.now);

@@ -1,6 +1,7 @@
 //! The append buffer's contracts.
 
 use super::*;
+use crate::pool::Priority;
 
 fn strict(mode: Mode) -> World {
     World::with_config(duplex(mode), config::Session { strict_packets: true, ..Default::default() })
@@ -99,6 +100,84 @@ fn a_duplex_microphone_may_stay_open_for_longer_than_a_turn() {
     world.append(&SPEECH);
     world.send(commit());
     assert_eq!(world.story(), "started committed");
+}
+
+fn unconverted(commands: &[Command]) -> World {
+    let mut world = World::new(Settings { turn_detection: None, ..openai() });
+    for command in commands {
+        assert!(world.intake.push(Request { event_id: None, command: command.clone() }, world.now).is_none());
+    }
+    world
+}
+
+fn packet(samples: &[f32], rate: u32) -> Command {
+    Command::Append(Append { audio: Encoding::F32.encode(samples), rate: Some(rate), ..Append::default() })
+}
+
+fn recorded(count: usize, samples: &[f32]) -> Command {
+    let part = NewPart::Audio { audio: Encoding::F32.encode(samples), codec: None, rate: None, transcript: None };
+    let item = NewItem { id: None, kind: ItemKind::Message(Role::User), content: vec![part; count] };
+    Command::CreateItem { item, place: Place::End }
+}
+
+#[test]
+fn only_long_conversions_leave_the_shared_thread() {
+    let alternating = Vec::from_iter((0..100).map(|index| packet(&[0.0], 44_100 + index % 2)));
+    for (commands, expected) in [
+        (&[packet(&silence(20), 44_100)][..], None),
+        (&[packet(&silence(1000), MODEL_RATE)], None),
+        (&[packet(&silence(5000), MODEL_RATE)], Some(Priority::Live)),
+        (&[packet(&silence(60_000), MODEL_RATE)], Some(Priority::Bulk)),
+        (&alternating[..2], Some(Priority::Live)),
+        (&alternating, Some(Priority::Bulk)),
+        (&[recorded(1, &SPEECH)], Some(Priority::Live)),
+        (&[recorded(16, &silence(5000))], Some(Priority::Bulk)),
+    ] {
+        let mut world = unconverted(commands);
+        assert_eq!(world.intake.backlog(world.now), expected);
+    }
+}
+
+#[test]
+fn converting_in_steps_changes_no_input() {
+    let mut commands = vec![packet(&SPEECH.repeat(5), 24_000), recorded(2, &SPEECH)];
+    commands.extend(SPEECH.chunks(200).zip([8000, 48_000].into_iter().cycle()).map(|(some, rate)| packet(some, rate)));
+    commands.push(commit());
+    let [whole, stepped] = [false, true].map(|in_steps| {
+        let (World { mut intake, now, .. }, mut inputs, mut steps) = (unconverted(&commands), Vec::new(), 0);
+        loop {
+            while in_steps && intake.backlog(now).is_some() {
+                intake.convert();
+                steps += 1;
+            }
+            let Some(input) = intake.next(now) else { return (inputs, steps) };
+            intake.receive(Receipt::Taken(usize::MAX));
+            intake.receive(Receipt::Ready);
+            inputs.push(input);
+        }
+    });
+    assert!(whole.0 == stepped.0 && whole.0.len() > 5);
+    assert!(stepped.1 > SPEECH.len() / 200, "a step changed the rate more than once");
+}
+
+#[test]
+fn a_cancel_passes_long_audio_at_once_and_that_audio_still_moves_the_clock() {
+    let mut world = unconverted(&[packet(&vec![0.0; 24_000 * 299], 24_000), packet(&[0.0; 8], 8000)]);
+    assert!(world.intake.push(Request { event_id: None, command: Command::CancelInput }, world.now).is_some());
+    assert_eq!(world.intake.backlog(world.now), Some(Priority::Bulk));
+    world.append(&silence(16));
+    let Unit { span, frames, .. } = &world.taken[0];
+    assert_eq!((span.start, frames[0].end % 256), (299 * 16_000 + 16, 0));
+}
+
+#[test]
+fn a_seventeenth_recording_or_a_bad_one_refuses_its_item() {
+    let mut world = World::new(openai());
+    world.send(recorded(17, &[0.0]));
+    world.send(recorded(1, &[f32::NAN]));
+    assert!(world.story() == "InputBackpressure BadAudio" && world.jobs.is_empty());
+    world.send(recorded(16, &[0.0]));
+    assert_eq!(world.jobs.len(), 16);
 }
 
 #[test]

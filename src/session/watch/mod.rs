@@ -11,8 +11,8 @@ mod words;
 use std::collections::VecDeque;
 
 use super::jobs::Jobs;
-use super::sight::Still;
-use crate::engine::{Job, JobId, Message, Reply, Report, Sight};
+use super::vision::Still;
+use crate::engine::{Completion, Embeddings, Job, JobId, Message, Report};
 use condition::{Subject, Trigger, Visual};
 use lookout::Lookout;
 use narration::Narration;
@@ -189,7 +189,7 @@ impl Watch {
     }
 
     /// Asks the thinker its next question about the latest frame. A caption waits until it could be said.
-    pub fn check(&mut self, still: &Still, sight: &Sight, is_quiet: bool, jobs: &mut Jobs) {
+    pub fn check(&mut self, still: &Still, embeddings: &Embeddings, is_quiet: bool, jobs: &mut Jobs) {
         if self.asking.is_some() {
             return;
         }
@@ -202,7 +202,7 @@ impl Watch {
                 self.weigh(index, lookout::darkness(&still.thumbnail));
             }
         }
-        let ask = |text: String| vec![Message::showing(vec![sight.clone()], text)];
+        let ask = |text: String| vec![Message::showing(vec![embeddings.clone()], text)];
         let unchecked = self.alerts.iter_mut().filter(|standing| standing.checked < still.number);
         let question = unchecked.filter_map(|standing| match &standing.alert.trigger {
             Trigger::Seen(visual) => Some((lookout::question(&visual.subject)?, standing)),
@@ -218,7 +218,7 @@ impl Watch {
             {
                 narration.begin(&still.thumbnail);
                 let (messages, max_tokens) = (ask(narration::PROMPT.into()), narration::MAX_TOKENS);
-                (Job::Reply(Reply { messages, max_tokens, aside: true, ..Reply::default() }), item_id.clone())
+                (Job::Reply(Completion { messages, max_tokens, aside: true, ..Completion::default() }), item_id.clone())
             }
             _ => return,
         };

@@ -12,7 +12,7 @@ use std::sync::LazyLock;
 use super::spoken::{Word, is_among};
 use super::{Phonemes, WordEnd};
 use guess::{Guesser, MAX_LETTERS};
-use lexicon::{Lexicon, SPELLED};
+use lexicon::{BOUNDARY, Lexicon, SPELLED};
 pub use phones::Accent;
 use phones::{Phone, Stress, parse};
 
@@ -52,6 +52,14 @@ const SUFFIXES: [(&str, &str); 13] = [
 
 /// Pairs of function words that are said as one.
 const JOINED: &str = "in_the on_the with_the from_the of_the that_the for_the of_a of_an for_a";
+
+/// The lexicon's words that have only letters, and are not said letter by letter.
+pub fn english_words() -> impl Iterator<Item = String> {
+    let entries = Lexicon::shared().graphones().split(|&graphone| graphone == BOUNDARY);
+    let words =
+        entries.filter(|entry| entry.iter().all(|&[letter, sound]| letter.is_ascii_lowercase() && sound != SPELLED));
+    words.filter(|entry| !entry.is_empty()).map(|entry| entry.iter().map(|&[letter, _]| char::from(letter)).collect())
+}
 
 pub struct English {
     accent: Accent,

@@ -1,15 +1,17 @@
 //! AVX2 with FMA and F16C: Intel from Haswell, AMD from Zen.
 
 use std::arch::x86_64::*;
+use std::hint::black_box;
 use std::mem::transmute;
 
-use super::{Int8Rows, LANES, Prefetch, Simd, Tile, WeightBlock, intrinsics};
+use super::{Int8Rows, LANES, Pair, Prefetch, Simd, Tile, WeightBlock, intrinsics};
 use crate::compute::cpu::int8::InputBlock;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
 
 type V = [__m256; 2];
+type I = [__m256i; 2];
 
 impl Avx2 {
     pub fn detect() -> Option<Self> {
@@ -21,18 +23,20 @@ impl Avx2 {
 
 impl Simd for Avx2 {
     type V = V;
+    type I = I;
+    type Pairs = I;
     const WIDE: bool = false;
+    const INT16_ROWS: usize = 4;
     const WEIGHT_BIAS: u8 = 0;
 
     #[inline(always)]
     fn vectorize<T>(self, kernel: impl FnOnce() -> T) -> T {
         #[target_feature(enable = "avx2,fma,f16c")]
-        #[inline(never)]
         fn enter<T>(kernel: impl FnOnce() -> T) -> T {
             kernel()
         }
         // SAFETY: `self` proves that the CPU has these features.
-        unsafe { enter(kernel) }
+        unsafe { black_box(enter as unsafe fn(_) -> T)(kernel) }
     }
 
     intrinsics! {
@@ -43,14 +47,13 @@ impl Simd for Avx2 {
             [_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)]
         }
         fn store(v: V) -> [f32; LANES] { transmute::<V, [f32; LANES]>(v) }
-        fn store_f16(v: V) -> [u16; LANES] {
-            const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT;
-            transmute::<[__m128i; 2], [u16; LANES]>([_mm256_cvtps_ph::<NEAREST>(v[0]), _mm256_cvtps_ph::<NEAREST>(v[1])])
-        }
-        fn store_i8(v: V) -> [i8; LANES] {
+        fn store_i16(v: V) -> [i16; LANES] {
             // Packing works within each 128-bit half, so the middle quarters change places.
             let words = _mm256_packs_epi32(_mm256_cvtps_epi32(v[0]), _mm256_cvtps_epi32(v[1]));
-            let [low, high] = transmute::<__m256i, [__m128i; 2]>(_mm256_permute4x64_epi64::<0b11_01_10_00>(words));
+            transmute::<__m256i, [i16; LANES]>(_mm256_permute4x64_epi64::<0b11_01_10_00>(words))
+        }
+        fn store_i8(v: V) -> [i8; LANES] {
+            let [low, high] = transmute::<[i16; LANES], [__m128i; 2]>(Self(()).store_i16(v));
             transmute::<__m128i, [i8; LANES]>(_mm_packs_epi16(low, high))
         }
         fn add(a: V, b: V) -> V { [_mm256_add_ps(a[0], b[0]), _mm256_add_ps(a[1], b[1])] }
@@ -76,6 +79,16 @@ impl Simd for Avx2 {
             let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
         }
+        fn zero_sums() -> I { [_mm256_setzero_si256(); 2] }
+        fn splat_pair(pair: Pair) -> I { [_mm256_set1_epi32(transmute::<Pair, i32>(pair)); 2] }
+        fn load_pairs(from: &[Pair; LANES]) -> I {
+            [_mm256_loadu_si256(from.as_ptr().cast()), _mm256_loadu_si256(from[8..].as_ptr().cast())]
+        }
+        fn dot_pairs(a: I, b: I, sum: I) -> I {
+            let products = [_mm256_madd_epi16(a[0], b[0]), _mm256_madd_epi16(a[1], b[1])];
+            [_mm256_add_epi32(sum[0], products[0]), _mm256_add_epi32(sum[1], products[1])]
+        }
+        fn to_float(v: I) -> V { [_mm256_cvtepi32_ps(v[0]), _mm256_cvtepi32_ps(v[1])] }
     }
 
     #[inline(always)]

@@ -1,9 +1,11 @@
 //! AVX-512 with VNNI: Intel from Cascade Lake, AMD from Zen 4.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
+use std::hint::black_box;
 use std::mem::transmute;
 
-use super::{Int8Rows, LANES, Prefetch, Simd, Tile, WeightBlock, intrinsics};
+use super::{Int8Rows, LANES, Pair, Prefetch, Simd, Tile, WeightBlock, intrinsics};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512(());
@@ -20,18 +22,20 @@ impl Avx512 {
 
 impl Simd for Avx512 {
     type V = __m512;
+    type I = __m512i;
+    type Pairs = __m512i;
     const WIDE: bool = true;
+    const INT16_ROWS: usize = 8;
     const WEIGHT_BIAS: u8 = 128;
 
     #[inline(always)]
     fn vectorize<T>(self, kernel: impl FnOnce() -> T) -> T {
         #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
-        #[inline(never)]
         fn enter<T>(kernel: impl FnOnce() -> T) -> T {
             kernel()
         }
         // SAFETY: `self` proves that the CPU has these features.
-        unsafe { enter(kernel) }
+        unsafe { black_box(enter as unsafe fn(_) -> T)(kernel) }
     }
 
     intrinsics! {
@@ -39,8 +43,8 @@ impl Simd for Avx512 {
         fn load(from: &[f32; LANES]) -> __m512 { _mm512_loadu_ps(from.as_ptr()) }
         fn load_f16(from: &[u16; LANES]) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(from.as_ptr().cast())) }
         fn store(v: __m512) -> [f32; LANES] { transmute::<__m512, [f32; LANES]>(v) }
-        fn store_f16(v: __m512) -> [u16; LANES] {
-            transmute::<__m256i, [u16; LANES]>(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(v))
+        fn store_i16(v: __m512) -> [i16; LANES] {
+            transmute::<__m256i, [i16; LANES]>(_mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(v)))
         }
         fn store_i8(v: __m512) -> [i8; LANES] {
             transmute::<__m128i, [i8; LANES]>(_mm512_cvtepi32_epi8(_mm512_cvtps_epi32(v)))
@@ -55,6 +59,11 @@ impl Simd for Avx512 {
         fn shift_to_exponent(v: __m512) -> __m512 { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(v))) }
         fn sum_lanes(v: __m512) -> f32 { _mm512_reduce_add_ps(v) }
         fn max_lane(v: __m512) -> f32 { _mm512_reduce_max_ps(v) }
+        fn zero_sums() -> __m512i { _mm512_setzero_si512() }
+        fn splat_pair(pair: Pair) -> __m512i { _mm512_set1_epi32(transmute::<Pair, i32>(pair)) }
+        fn load_pairs(from: &[Pair; LANES]) -> __m512i { _mm512_loadu_si512(from.as_ptr().cast()) }
+        fn dot_pairs(a: __m512i, b: __m512i, sum: __m512i) -> __m512i { vpdpwssd(a, b, sum) }
+        fn to_float(v: __m512i) -> __m512 { _mm512_cvtepi32_ps(v) }
     }
 
     /// `vpdpbusd` multiplies unsigned by signed bytes. The weights are stored 128 too high, and each sum starts
@@ -92,4 +101,21 @@ impl Simd for Avx512 {
             }
         }
     }
+}
+
+/// Given the intrinsic, the compiler often splits this into a multiply and an add, which takes half as long again.
+#[target_feature(enable = "avx512f,avx512vnni")]
+#[inline]
+fn vpdpwssd(a: __m512i, b: __m512i, mut sum: __m512i) -> __m512i {
+    // SAFETY: it touches only these registers, and this function has the features that it needs.
+    unsafe {
+        asm!(
+            "vpdpwssd {sum}, {a}, {b}",
+            sum = inout(zmm_reg) sum,
+            a = in(zmm_reg) a,
+            b = in(zmm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
 }

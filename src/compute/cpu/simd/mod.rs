@@ -10,6 +10,7 @@ mod avx512;
 mod portable;
 
 use super::int8::{Int8Rows, WeightBlock};
+use super::int16::Pair;
 use super::tile::{Prefetch, Tile};
 
 pub const LANES: usize = 16;
@@ -18,18 +19,27 @@ pub const LANES: usize = 16;
 pub trait Simd: Copy + Send + Sync {
     /// [`LANES`] floats, in however many registers that takes.
     type V: Copy;
+    /// [`LANES`] 32-bit integers.
+    type I: Copy;
+    /// [`LANES`] pairs of 16-bit integers.
+    type Pairs: Copy;
     /// The registers hold a whole [`Tile`], not just a quarter of one.
     const WIDE: bool;
+    /// How many rows of a 16-bit product it is best to multiply at once.
+    const INT16_ROWS: usize;
     /// Added to each int8 weight, where the multiply wants them unsigned.
     const WEIGHT_BIAS: u8;
 
+    /// Runs `kernel` as a function of its own, with all the registers to itself. The call is through an opaque
+    /// pointer, because `#[inline(never)]` is not honoured between functions that have the same target features.
     fn vectorize<T>(self, kernel: impl FnOnce() -> T) -> T;
 
     fn splat(self, value: f32) -> Self::V;
     fn load(self, from: &[f32; LANES]) -> Self::V;
     fn load_f16(self, from: &[u16; LANES]) -> Self::V;
     fn store(self, v: Self::V) -> [f32; LANES];
-    fn store_f16(self, v: Self::V) -> [u16; LANES];
+    /// Rounds to the nearest, and saturates at the top.
+    fn store_i16(self, v: Self::V) -> [i16; LANES];
     /// The lanes must be whole numbers within range.
     fn store_i8(self, v: Self::V) -> [i8; LANES];
 
@@ -41,10 +51,22 @@ pub trait Simd: Copy + Send + Sync {
     fn min(self, a: Self::V, b: Self::V) -> Self::V;
     /// `a * b + c`
     fn fma(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
+    /// The same, rounded only once, even where that is slow.
+    #[inline(always)]
+    fn exact_fma(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V {
+        self.fma(a, b, c)
+    }
     /// Shifts each lane's bits left by 23, from the end of the mantissa into the exponent.
     fn shift_to_exponent(self, v: Self::V) -> Self::V;
     fn sum_lanes(self, v: Self::V) -> f32;
     fn max_lane(self, v: Self::V) -> f32;
+
+    fn zero_sums(self) -> Self::I;
+    fn splat_pair(self, pair: Pair) -> Self::Pairs;
+    fn load_pairs(self, from: &[Pair; LANES]) -> Self::Pairs;
+    /// `a[0] * b[0] + a[1] * b[1] + sum` in each lane, wrapping.
+    fn dot_pairs(self, a: Self::Pairs, b: Self::Pairs, sum: Self::I) -> Self::I;
+    fn to_float(self, v: Self::I) -> Self::V;
 
     /// Adds the products of `R` rows with a panel's blocks to the first `R` rows of `tile`.
     fn int8_tile<const R: usize>(self, rows: Int8Rows, panel: &[WeightBlock], ahead: &mut Prefetch, tile: &mut Tile);

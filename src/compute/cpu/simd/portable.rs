@@ -4,13 +4,15 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::{Int8Rows, LANES, Prefetch, Simd, Tile, WeightBlock};
+use super::{Int8Rows, LANES, Pair, Prefetch, Simd, Tile, WeightBlock};
 use crate::compute::cpu::int8::InputBlock;
+use crate::compute::cpu::math::ROUNDER;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Portable;
 
 type V = [f32; LANES];
+type I = [i32; LANES];
 
 macro_rules! lanewise {
     ($(fn $name:ident($($arg:ident),*) { $body:expr })*) => {$(
@@ -26,7 +28,11 @@ macro_rules! lanewise {
 
 impl Simd for Portable {
     type V = V;
+    type I = I;
+    type Pairs = [Pair; LANES];
     const WIDE: bool = false;
+    /// With more, the compiler does not find the target's own instruction for a pair of products.
+    const INT16_ROWS: usize = 1;
     const WEIGHT_BIAS: u8 = 0;
 
     #[inline(never)]
@@ -53,8 +59,9 @@ impl Simd for Portable {
         v
     }
 
-    fn store_f16(self, v: V) -> [u16; LANES] {
-        v.map(|value| f16::from_f32(value).to_bits())
+    #[inline(always)]
+    fn store_i16(self, v: V) -> [i16; LANES] {
+        from_fn(|lane| (v[lane].min(i16::MAX.into()) + ROUNDER).to_bits() as i16)
     }
 
     fn store_i8(self, v: V) -> [i8; LANES] {
@@ -69,6 +76,9 @@ impl Simd for Portable {
         fn max(a, b) { if a > b { a } else { b } }
         fn min(a, b) { if a < b { a } else { b } }
         fn fma(a, b, c) { if cfg!(target_arch = "aarch64") { a.mul_add(b, c) } else { a * b + c } }
+        fn exact_fma(a, b, c) {
+            if cfg!(target_arch = "aarch64") { a.mul_add(b, c) } else { (f64::from(a) * f64::from(b) + f64::from(c)) as f32 }
+        }
         fn shift_to_exponent(v) { f32::from_bits(v.to_bits() << 23) }
     }
 
@@ -78,6 +88,34 @@ impl Simd for Portable {
 
     fn max_lane(self, v: V) -> f32 {
         v.into_iter().fold(f32::NEG_INFINITY, f32::max)
+    }
+
+    #[inline(always)]
+    fn zero_sums(self) -> I {
+        [0; LANES]
+    }
+
+    #[inline(always)]
+    fn splat_pair(self, pair: Pair) -> Self::Pairs {
+        [pair; LANES]
+    }
+
+    #[inline(always)]
+    fn load_pairs(self, from: &[Pair; LANES]) -> Self::Pairs {
+        *from
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, a: Self::Pairs, b: Self::Pairs, sum: I) -> I {
+        from_fn(|lane| {
+            let product = |at: usize| i32::from(a[lane][at]) * i32::from(b[lane][at]);
+            sum[lane].wrapping_add(product(0).wrapping_add(product(1)))
+        })
+    }
+
+    #[inline(always)]
+    fn to_float(self, v: I) -> V {
+        from_fn(|lane| v[lane] as f32)
     }
 
     fn int8_tile<const R: usize>(self, rows: Int8Rows, panel: &[WeightBlock], _: &mut Prefetch, tile: &mut Tile) {

@@ -31,7 +31,7 @@ const FILLERS: [&str; 24] = [
 const MAX_REQUEST_CHARS: usize = 1000;
 const MAX_DESCRIPTION_CHARS: usize = 200;
 
-pub struct Lesson {
+pub struct FewShot {
     pub tokens: Vec<u32>,
     /// How many of them are the same for every request.
     pub examples: usize,
@@ -39,7 +39,7 @@ pub struct Lesson {
 
 impl Chat {
     /// Asks for the topic of the user's last words.
-    pub fn topic_lesson(&self, messages: &[Message], tools: &[Tool], budget: usize) -> Result<Lesson, PromptError> {
+    pub fn topic_few_shot(&self, messages: &[Message], tools: &[Tool], budget: usize) -> Result<FewShot, PromptError> {
         let example = |request: &str, topic: &str| format!(" {request}\nTopic: {topic}\n\nRequest:");
         let mut examples = String::from("Request:");
         examples.extend(TOPICS_BEFORE.map(|(request, topic)| example(request, topic)));
@@ -47,7 +47,7 @@ impl Chat {
         examples.extend(TOPICS_AFTER.map(|(request, topic)| example(request, topic)));
         let (earlier, request) = last_request(messages);
         let earlier = last_call(earlier).map(|(request, name, _)| example(&request, &topic(name).join(" ")));
-        self.lesson(&examples, &format!("{} {request}\nTopic:", earlier.unwrap_or_default()), budget)
+        self.few_shot(&examples, &format!("{} {request}\nTopic:", earlier.unwrap_or_default()), budget)
     }
 
     /// The tokens with which the tool's topic may be named.
@@ -60,7 +60,7 @@ impl Chat {
     }
 
     /// Stops before the call to one of `tools` that the user's last words ask for.
-    pub fn call_lesson(&self, messages: &[Message], tools: &[&Tool], budget: usize) -> Result<Lesson, PromptError> {
+    pub fn call_few_shot(&self, messages: &[Message], tools: &[&Tool], budget: usize) -> Result<FewShot, PromptError> {
         let signature = |tool: &&Tool| {
             let names = tool.parameters["properties"].as_object().into_iter().flatten().map(|(name, _)| name.as_str());
             format!(" {}({}): {}\n", tool.name, names.collect::<Vec<_>>().join(", "), purpose(tool))
@@ -71,14 +71,14 @@ impl Chat {
             let (opening, middle) = (CallStyle::OPENING, CallStyle::Coached.middle());
             case += &format!("Request: {request}\nCall: {opening}{name}\",{middle} {arguments}}}\n");
         }
-        self.lesson(CALLS, &format!("{case}Request: {request}\nCall:"), budget)
+        self.few_shot(CALLS, &format!("{case}Request: {request}\nCall:"), budget)
     }
 
-    fn lesson(&self, examples: &str, case: &str, budget: usize) -> Result<Lesson, PromptError> {
+    fn few_shot(&self, examples: &str, case: &str, budget: usize) -> Result<FewShot, PromptError> {
         let mut tokens = self.encode(&format!("{}{BREAK}{}", self.templates.bos, self.as_text(examples)))?;
         let examples = tokens.len();
         tokens.extend(self.encode(&self.as_text(case))?);
-        if tokens.len() > budget { Err(PromptError::TooLong(budget)) } else { Ok(Lesson { tokens, examples }) }
+        if tokens.len() > budget { Err(PromptError::TooLong(budget)) } else { Ok(FewShot { tokens, examples }) }
     }
 }
 

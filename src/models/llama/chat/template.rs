@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use crate::models::files::{read_json, read_text};
 use crate::models::hub::Checkpoint;
+use crate::models::stand_in;
 
 /// How a thinker writes a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,6 +73,13 @@ impl Templates {
         let has_talker = config.is_some_and(|config| config["enable_audio_output"] == true);
         let enable_thinking = if has_talker { minijinja::Value::UNDEFINED } else { false.into() };
         Ok(Self { jinja, bos: token("bos_token"), eos: token("eos_token"), enable_thinking })
+    }
+
+    /// For random weights.
+    pub fn stand_in(config: &Value) -> Result<Self> {
+        let template = stand_in::chat_template(config);
+        let jinja = environment(template.clone(), template)?;
+        Ok(Self { jinja, bos: String::new(), eos: stand_in::STOP.into(), enable_thinking: false.into() })
     }
 
     pub fn render(&self, turns: &[Value], tools: &[Value], asks_for_reply: bool) -> Result<String, Error> {

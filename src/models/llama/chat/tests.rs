@@ -78,8 +78,8 @@ fn tools_calls_and_results_cannot_write_control_tokens() {
             messages.push(Message::new(Role::User, text));
             let prompts = [
                 chat.prompt_with_tools(&messages, &tools, 2000).unwrap(),
-                chat.topic_lesson(&messages, &tools, 2000).unwrap().tokens,
-                chat.call_lesson(&messages, &[&tools[0]], 2000).unwrap().tokens,
+                chat.topic_few_shot(&messages, &tools, 2000).unwrap().tokens,
+                chat.call_few_shot(&messages, &[&tools[0]], 2000).unwrap().tokens,
             ];
             prompts.map(|tokens| tokens.into_iter().filter(|&token| token <= 2).count())
         };
@@ -100,12 +100,12 @@ fn a_template_that_puts_tools_in_the_users_first_message_always_has_one() {
 #[test]
 fn a_spoken_question_is_never_parted_from_its_picture() {
     let checkpoint = Checkpoint::open(fixture("qwen3-omni/checkpoint").to_str().unwrap()).unwrap();
-    let sights = [Form::Grid(2), Form::Sound].map(|form| Sight::of(form, vec![0.0; 4], 4));
+    let media = [Modality::Grid(2), Modality::Sound].map(|form| Embeddings::of(form, vec![0.0; 4], 4));
     let mut messages = Vec::from(
         [(Role::System, 100), (Role::User, 100), (Role::Assistant, 1)]
             .map(|(role, letters)| Message::new(role, "a".repeat(letters))),
     );
-    messages.extend(sights.iter().map(|sight| Message::showing(vec![sight.clone()], "")));
+    messages.extend(media.iter().map(|seen| Message::showing(vec![seen.clone()], "")));
     let prompt = Chat::load(&checkpoint, 1 << 10).unwrap().prompt(&messages, 220).unwrap();
-    assert!(prompt.len() < 180 && sights.iter().all(|sight| prompt.contains(&sight.token)));
+    assert!(prompt.len() < 180 && media.iter().all(|seen| prompt.contains(&seen.token)));
 }

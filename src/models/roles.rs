@@ -1,0 +1,138 @@
+//! The parts that a model can play, and what goes in and out of each.
+
+use std::sync::Arc;
+
+use super::batch::Model;
+use super::embeddings::Embeddings;
+use super::tokens::TokenBatch;
+use crate::compute::{Backend, KvShape};
+use crate::media::{Framing, Pixels};
+
+/// Speech to words. Each utterance gives one transcript.
+pub trait Recogniser<B: Backend>: Model<B, Input = Utterance, Output = Transcript> {
+    /// ISO 639 codes.
+    fn languages(&self) -> &[String];
+}
+
+/// Mono sound at 16 kHz to what a thinker reads in its place.
+pub trait AudioEncoder<B: Backend>: Model<B, Input = Arc<[f32]>, Output = Embeddings> {}
+
+/// A picture to what a thinker reads in its place.
+pub trait VisionEncoder<B: Backend>: Model<B, Input = Pixels, Output = Embeddings> {
+    /// The sizes of picture that it takes.
+    fn framing(&self) -> Framing;
+    /// The most tokens that it makes of one.
+    fn tokens(&self) -> usize;
+}
+
+/// A language model. The engine adds the prompts, the prefix cache and the sampling that make it a thinker.
+pub trait Decoder<B: Backend>: Send + Sync + 'static {
+    type Scratch: Default + Send + 'static;
+
+    fn kv_shape(&self) -> KvShape;
+    fn vocabulary(&self) -> usize;
+    /// Whether it has a talker of its own, which wants its [`Prompt`].
+    fn feeds_talker(&self) -> bool;
+
+    /// Adds the batch's tokens to their sequences' pages, with no wait. Gives a row of logits for each that is wanted.
+    fn forward<'a>(&self, b: &mut B, batch: &TokenBatch, kv: &mut B::Kv, s: &'a mut Self::Scratch) -> &'a B::Tensor;
+
+    /// For its talker, those of the latest batch's rows that are media. After sampling, this needs no further wait.
+    fn hidden_states(&self, _b: &mut B, _batch: &TokenBatch, _s: &Self::Scratch) -> HiddenStates {
+        Vec::new()
+    }
+}
+
+/// Each with its row in a batch, or its place in a sequence.
+pub type HiddenStates = Vec<(usize, Arc<[f32]>)>;
+
+/// A reply's text to codes, in whatever form its vocoder takes them.
+pub trait Talker<B: Backend>: Model<B, Input = Text> {
+    fn voices(&self) -> Vec<Voice>;
+}
+
+/// A talker's codes to sound and the times of its words.
+pub trait Vocoder<B: Backend>: Model<B, Output = Speech> {}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Utterance {
+    /// Mono, at the models' rate of 16 kHz, of any length.
+    pub samples: Arc<[f32]>,
+    /// One of the recogniser's. `None` takes the configured language, or detects it.
+    pub language: Option<String>,
+    /// Text that is likely to come before this speech, as a hint for spelling.
+    pub prompt: Option<String>,
+    /// The first words are enough, and soon is better than exact.
+    pub is_glimpse: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Transcript {
+    /// Empty when the sound held no words.
+    pub text: String,
+    pub language: String,
+    /// The probability that the model gave its first token.
+    pub confidence: f32,
+    /// The speech itself, in pieces, if the thinker can read that in place of the words.
+    pub sounds: Vec<Embeddings>,
+}
+
+/// A talker is given `Start`, any number of pieces, and `End`.
+#[derive(Clone)]
+pub enum Text {
+    Start(Delivery, Arc<Prompt>),
+    /// One of a thinker's tokens, or any amount of text that is only to be said.
+    Piece(String),
+    End,
+}
+
+/// The prompt that a reply answers, as the thinker has prefilled it. Empty unless that thinker has a talker of its own.
+#[derive(Default)]
+pub struct Prompt {
+    pub tokens: Vec<u32>,
+    pub media: Vec<Embeddings>,
+    /// The thinker's hidden state at each token that is part of a picture or sound, by that token's place.
+    pub states: HiddenStates,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Delivery {
+    /// An index into the talker's voices.
+    pub voice: usize,
+    /// 1 is the voice's own pace.
+    pub speed: f32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Voice {
+    pub name: String,
+    pub sample_rate: u32,
+    /// Its talker does not say when it says each word, so their times are guesses.
+    pub is_untimed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Speech {
+    /// Its audio follows, and is complete before the next clause.
+    Clause(Clause),
+    /// More of the latest clause, at the voice's sample rate.
+    Audio(Vec<f32>),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Clause {
+    /// As written, with its spacing: a reply's clauses add up to its text.
+    pub text: String,
+    /// Where each spoken word ends, ascending. Empty, with no audio, if nothing in it can be spoken.
+    pub words: Vec<WordMark>,
+    /// The length of its audio.
+    pub samples: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WordMark {
+    /// A byte offset into the clause's text.
+    pub text_end: usize,
+    /// Counted from the start of the clause's audio.
+    pub sample_end: usize,
+}

@@ -1,0 +1,114 @@
+//! Packed weights on disk. Whatever is missing, stale or damaged is packed again, so the folder can be deleted at any time.
+
+use std::cell::Cell;
+use std::fs::{self, File};
+use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+
+use sha2::{Digest, Sha256};
+
+use crate::compute::Backend;
+
+const SAMPLES: u64 = 1024;
+
+/// One checkpoint's matrices, a file for each.
+pub struct WeightCache {
+    folder: PathBuf,
+    /// Stands for the files that they were packed from, and for the program that did it.
+    stamp: [u8; 32],
+    is_writable: Cell<bool>,
+}
+
+impl WeightCache {
+    /// The first of `sources` names the folder, so a checkpoint that changes takes no more room.
+    pub fn new(root: &Path, sources: &[PathBuf]) -> io::Result<Self> {
+        let mut stamp = Sha256::new_with_prefix(env!("CARGO_PKG_VERSION"));
+        for source in sources {
+            let facts = fs::metadata(source)?;
+            stamp.update(format!("{:?} {} {:?}", fs::canonicalize(source)?, facts.len(), facts.modified()?));
+            // Images that are built reproducibly give every file the same time.
+            let mut file = File::open(source)?;
+            for sample in 0..SAMPLES {
+                let mut bytes = [0; 256];
+                file.seek(SeekFrom::Start(facts.len() / SAMPLES * sample))?;
+                let count = file.read(&mut bytes)?;
+                stamp.update(&bytes[..count]);
+            }
+        }
+        let name = Sha256::digest(std::path::absolute(&sources[0])?.as_os_str().as_encoded_bytes());
+        let name = crate::text::hex(&name[..8]);
+        Ok(Self { folder: root.join(name), stamp: stamp.finalize().into(), is_writable: Cell::new(true) })
+    }
+
+    pub fn take<B: Backend>(&self, b: &mut B, name: &str) -> Option<B::Matrix> {
+        let mut file = BufReader::new(File::open(self.folder.join(b.packing()?).join(name)).ok()?);
+        let mut stamp = [0; 32];
+        file.read_exact(&mut stamp).ok().filter(|()| stamp == self.stamp)?;
+        b.restore(&mut file).ok()
+    }
+
+    pub fn put<B: Backend>(&self, b: &B, name: &str, matrix: &B::Matrix) {
+        let Some(folder) = b.packing().filter(|_| self.is_writable.get()).map(|packing| self.folder.join(packing))
+        else {
+            return;
+        };
+        // Under another name until it is whole, since other servers may be starting too.
+        let partial = folder.join(format!("{name}.{:x}.partial", fastrand::u64(..)));
+        let write = || {
+            fs::create_dir_all(&folder)?;
+            let mut file = BufWriter::new(File::create(&partial)?);
+            file.write_all(&self.stamp)?;
+            b.save(matrix, &mut file)?;
+            file.flush()?;
+            fs::rename(&partial, folder.join(name))
+        };
+        if let Err(cause) = write() {
+            fs::remove_file(&partial).ok();
+            self.is_writable.set(false);
+            tracing::warn!(
+                "cannot keep packed weights in {}, so the next start will be no quicker: {cause}",
+                folder.display()
+            );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::compute::twins::{random_tensor, values, weights};
+    use crate::compute::{Activation, Merge, Precision};
+    use crate::models::parity::cpu;
+
+    #[test]
+    fn a_matrix_comes_back_exactly_unless_it_is_stale_or_damaged() {
+        let (root, b, rng) = (tempfile::tempdir().unwrap(), &mut cpu(), &mut fastrand::Rng::with_seed(1));
+        let sources = [root.path().join("weights")];
+        fs::write(&sources[0], "old").unwrap();
+        let weight_cache = WeightCache::new(root.path(), &sources).unwrap();
+        let matrix = b.matrix(&weights(rng, 100, 1, 40, Activation::SwiGlu), Precision::Int8);
+        assert!(weight_cache.take(b, "m").is_none());
+        weight_cache.put(b, "m", &matrix);
+
+        let (x, restored) = (random_tensor(b, rng, 3, 100), weight_cache.take(b, "m").unwrap());
+        let [expected, found] = [matrix, restored].map(|matrix| {
+            let mut out = Default::default();
+            b.linear(&x, &matrix, &mut out, Merge::SET);
+            values(b, &out)
+        });
+        assert_eq!(found, expected);
+
+        fs::write(&sources[0], "newer").unwrap();
+        assert!(WeightCache::new(root.path(), &sources).unwrap().take(b, "m").is_none());
+        let path = weight_cache.folder.join(b.packing().unwrap()).join("m");
+        let whole = fs::read(&path).unwrap();
+        for at in [0, 35, 60, whole.len() / 2, whole.len() - 1] {
+            let mut flipped = whole.clone();
+            flipped[at] ^= 0x40;
+            for damaged in [&flipped, &whole[..at]] {
+                fs::write(&path, damaged).unwrap();
+                assert!(weight_cache.take(b, "m").is_none(), "{at}");
+            }
+        }
+    }
+}
