@@ -1,4 +1,4 @@
-//! The session actor: a shell around [`Dialogue`] that adds the socket, the journal and the lease.
+//! The session actor: a shell around [`Dialogue`] that adds the socket, its audio format, the journal and the lease.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,9 +13,10 @@ use super::buffer::{AppendBuffer, FromSession};
 use super::compiler::Compiler;
 use super::dialogue::Dialogue;
 use super::input::Input;
-use super::jobs::Order;
+use super::jobs::{Order, without_cancelled};
 use super::journal::Journal;
 use super::link::{Commands, FromSocket, Outlet, Output, Outputs, Render};
+use super::output::Encoder;
 use super::telemetry::Telemetry;
 use crate::config;
 use crate::engine::{Progress, SessionHandle};
@@ -37,6 +38,7 @@ pub struct Session {
     buffer: Addr<AppendBuffer>,
     input_room: Arc<Semaphore>,
     compiler: Compiler,
+    encoder: Encoder,
     render: Option<Render>,
     outlet: Option<Outlet>,
     /// How many sockets it has had.
@@ -72,12 +74,13 @@ impl Session {
     ) -> Self {
         Self {
             input_room: Arc::new(Semaphore::new(config.max_pending_input_bytes.get() as usize)),
-            journal: dialogue.settings.conduct.resumable.then(|| Journal::new(&config)),
+            journal: dialogue.settings().conduct.resumable.then(|| Journal::new(&config)),
             config,
             dialogue,
             handle: Some(handle),
             buffer,
             compiler,
+            encoder: Encoder::default(),
             render,
             outlet: None,
             generation: 0,
@@ -93,21 +96,22 @@ impl Session {
     /// Carries out what the dialogue has decided.
     fn flush(&mut self, ctx: &mut Context<Self>) {
         let Some(handle) = &self.handle else { return };
-        for order in self.dialogue.jobs.take_orders() {
+        for order in without_cancelled(self.dialogue.poll_orders()) {
             match order {
                 Order::Submit(id, job) => handle.submit(id, job, ctx.address().recipient()),
                 Order::Hasten(id, urgency) => handle.hasten(id, urgency),
                 Order::Cancel(id) => handle.cancel(id),
-                Order::Thumbnail(picture) => self.decode(picture, Picture::thumbnail, Dialogue::take_thumbnail, ctx),
+                Order::Thumbnail(picture) => self.decode(picture, Picture::thumbnail, Dialogue::handle_thumbnail, ctx),
                 Order::Decode(picture, framing) => {
-                    self.decode(picture, move |picture| picture.framed(framing), Dialogue::decoded, ctx);
+                    self.decode(picture, move |picture| picture.framed(framing), Dialogue::handle_decoded, ctx);
                 }
                 Order::Shrink(picture, side) => {
-                    self.decode(picture, move |picture| picture.shrunk(side), Dialogue::shrunk, ctx);
+                    self.decode(picture, move |picture| picture.shrunk(side), Dialogue::handle_shrunk, ctx);
                 }
             }
         }
-        for (event, stamp) in std::mem::take(&mut self.dialogue.events) {
+        while let Some((emitted, stamp)) = self.dialogue.poll_emitted() {
+            let Some(event) = self.encoder.encode(emitted) else { continue };
             self.telemetry.note(&event, &stamp);
             if let Event::Closed { reason } = &event {
                 return self.end(std::slice::from_ref(&event), reason, ctx);
@@ -121,7 +125,7 @@ impl Session {
                 return self.end(&[Event::Error(error), Event::Closed { reason: reason.into() }], reason, ctx);
             }
         }
-        for receipt in self.dialogue.receipts.drain(..) {
+        while let Some(receipt) = self.dialogue.poll_receipt() {
             self.buffer.do_send(FromSession::Receipt(receipt));
         }
         self.arm_timer(ctx);
@@ -175,7 +179,7 @@ impl Session {
         let mut last_words = Vec::new();
         for event in last_events {
             let number = self.journal.as_ref().map(|journal| journal.next_number() + last_words.len() as u64);
-            last_words.extend(self.spell(event, &self.dialogue.stamp, number));
+            last_words.extend(self.spell(event, self.dialogue.stamp(), number));
         }
         if let Some(outlet) = self.outlet.take() {
             outlet.close(last_words, reason);
@@ -187,14 +191,14 @@ impl Session {
         let after = |since: Instant, seconds: std::num::NonZeroU32| since + Duration::from_secs(seconds.get().into());
         let grace = self.detached_at.map(|since| (after(since, self.config.resume_grace_s), Expiry::Disconnected));
         let lease =
-            self.dialogue.settings.conduct.leased.then(|| (after(self.last_use, self.config.lease_s), Expiry::Idle));
+            self.dialogue.settings().conduct.leased.then(|| (after(self.last_use, self.config.lease_s), Expiry::Idle));
         let chat = self.dialogue.chat_expiry(self.last_use).map(|due| (due, Expiry::Idle));
         grace.into_iter().chain(lease).chain(chat).min_by_key(|(due, _)| *due)
     }
 
     /// A timer that is early does no harm, so one is replaced only by an earlier one.
     fn arm_timer(&mut self, ctx: &mut Context<Self>) {
-        let due = self.dialogue.deadline().into_iter().chain(self.expiry().map(|(due, _)| due)).min();
+        let due = self.dialogue.poll_timeout().into_iter().chain(self.expiry().map(|(due, _)| due)).min();
         if let Some(due) = due.filter(|due| self.timer.is_none_or(|(armed, _)| *due < armed)) {
             let timer = ctx.run_later(due.saturating_duration_since(Instant::now()), Self::wake);
             if let Some((_, later)) = self.timer.replace((due, timer)) {
@@ -208,14 +212,14 @@ impl Session {
         match self.expiry().filter(|(due, _)| *due <= Instant::now()) {
             Some((_, expiry)) => self.end(&[Event::Expired(expiry)], "session_expired", ctx),
             None => {
-                self.dialogue.tick(Instant::now());
+                self.dialogue.handle_timeout(Instant::now());
                 self.flush(ctx);
             }
         }
     }
 
     fn replay_for(&self, resume: &Resume) -> Result<Vec<Arc<str>>, Error> {
-        if !self.dialogue.settings.conduct.resumable {
+        if !self.dialogue.settings().conduct.resumable {
             return Err(Error::new(Code::ResumeUnsupported, "this session cannot be resumed"));
         }
         // Comparing digests keeps the time that it takes from saying how much of a guess was right.
@@ -245,7 +249,7 @@ impl Handler<Attach> for Session {
         let mut secret = [0; 32];
         getrandom::fill(&mut secret)
             .map_err(|cause| Error::new(Code::Engine, format!("no random numbers: {cause}")))?;
-        let stamp = self.dialogue.stamp.clone();
+        let stamp = self.dialogue.stamp().clone();
         if let Some(old) = self.outlet.take() {
             old.close(self.spell(&Event::Replaced { generation: self.generation }, &stamp, None), "session_replaced");
         }
@@ -267,7 +271,7 @@ impl Handler<Attach> for Session {
         let greeting = self.spell(&greeting, &stamp, None).into_iter();
         greeting.chain(replay.into_iter().map(Output::Message)).for_each(|output| _ = outlet.send(output));
         self.outlet = Some(outlet);
-        if resume.is_none() && self.dialogue.settings.conduct.decisions {
+        if resume.is_none() && self.dialogue.settings().conduct.decisions {
             self.publish(&Event::Updated(self.dialogue.view().into()), &stamp);
         }
         self.arm_timer(ctx);
@@ -300,7 +304,7 @@ impl Handler<WindDown> for Session {
         ctx.run_interval(LULL_CHECK, move |session, ctx| {
             // With no socket, nobody is there to hear the answer out.
             let now = Instant::now();
-            session.dialogue.wind_down(if session.outlet.is_some() { deadline } else { now }, now);
+            session.dialogue.handle_shutdown(if session.outlet.is_some() { deadline } else { now }, now);
             session.flush(ctx);
         });
     }
@@ -319,7 +323,7 @@ impl Handler<Input> for Session {
             }
         }
         self.last_use = Instant::now();
-        self.telemetry.span().in_scope(|| self.dialogue.input(input, self.last_use));
+        self.telemetry.span().in_scope(|| self.dialogue.handle_input(input, self.last_use));
         self.flush(ctx);
     }
 }
@@ -333,7 +337,7 @@ impl Handler<Progress> for Session {
         if self.dialogue.chat_expiry(now).is_none() {
             self.last_use = now;
         }
-        self.telemetry.span().in_scope(|| self.dialogue.progress(progress, now));
+        self.telemetry.span().in_scope(|| self.dialogue.handle_progress(progress, now));
         self.flush(ctx);
     }
 }

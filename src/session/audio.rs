@@ -1,8 +1,8 @@
 //! Between the wire's audio formats and samples.
 
 use crate::config;
-use crate::media::{Encoding, MediaError, RATES, Resampler, wav_bytes};
-use crate::protocol::{Code, Codec, Error, InputFormat, OutputFormat};
+use crate::media::{Encoding, MediaError, RATES};
+use crate::protocol::{Code, Codec, Error, InputFormat};
 
 pub fn encoding(codec: Codec) -> Encoding {
     match codec {
@@ -40,32 +40,4 @@ pub fn check(bytes: &[u8], format: InputFormat, config: &config::Session) -> Res
     }
     encoding.check(bytes).map_err(|cause| Error::new(Code::BadAudio, cause.to_string()).at("audio"))?;
     Ok(encoding)
-}
-
-/// Converts one reply's audio, chunk by chunk.
-pub struct Encoder {
-    resampler: Resampler,
-    pub codec: Codec,
-    pub rate: u32,
-}
-
-impl Encoder {
-    pub fn new(voice_rate: u32, format: OutputFormat) -> Result<Self, Error> {
-        let rate = format.rate.unwrap_or(voice_rate);
-        let resampler = Resampler::new(voice_rate, rate).map_err(unsupported)?;
-        Ok(Self { resampler, codec: format.codec, rate })
-    }
-
-    /// `None` ends the reply, and gives what the resampler held back.
-    pub fn encode(&mut self, samples: Option<&[f32]>) -> Vec<u8> {
-        let mut converted = Vec::new();
-        match samples {
-            Some(samples) => self.resampler.push(samples, &mut converted),
-            None => self.resampler.flush(&mut converted),
-        }
-        match self.codec {
-            Codec::Wav if !converted.is_empty() => wav_bytes(&converted, self.rate),
-            codec => encoding(codec).encode(&converted),
-        }
-    }
 }

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 
 use super::vision::EmbeddingCache;
 use crate::config;
-use crate::engine::{self, Embeddings, MAX_SOUND_SECONDS, Message};
+use crate::engine::{self, Embeddings, MAX_SOUND_SECONDS, Message, Transcript};
 use crate::functions::Call;
 use crate::media::Picture;
 use crate::protocol::{Code, Error, Item, ItemKind, ItemStatus, Part, Place, Role};
@@ -31,6 +31,12 @@ pub fn spoken(role: engine::Role, words: &str, sounds: &[Embeddings]) -> Message
 
 pub fn new_id(prefix: &str) -> String {
     format!("{prefix}_{:032x}", fastrand::u128(..))
+}
+
+/// A turn with no transcript yet.
+pub fn user_speech(id: String, duration_ms: u64) -> Item {
+    let content = vec![Part::Audio { transcript: None, duration_ms }];
+    Item { id, kind: ItemKind::Message(Role::User), status: ItemStatus::Completed, content }
 }
 
 pub fn not_found(item_id: &str) -> Error {
@@ -63,7 +69,14 @@ impl Conversation {
         self.items.iter().rfind(|item| item.id == id)
     }
 
-    pub fn get_mut(&mut self, id: &str) -> Option<&mut Item> {
+    /// Updates the item with this one's id, unless it has gone.
+    pub fn replace(&mut self, item: Item) {
+        if let Some(own) = self.get_mut(&item.id) {
+            *own = item;
+        }
+    }
+
+    fn get_mut(&mut self, id: &str) -> Option<&mut Item> {
         self.items.iter_mut().rfind(|item| item.id == id)
     }
 
@@ -191,8 +204,13 @@ impl Conversation {
         }
     }
 
+    pub fn set_speech(&mut self, id: &str, index: usize, Transcript { text, sounds, .. }: &Transcript) {
+        self.set_transcript(id, index, text);
+        self.set_sounds(id, index, sounds);
+    }
+
     /// Past the limit, speech goes back to being its transcript: half at a time, since that costs the thinker its cache.
-    pub fn set_sounds(&mut self, id: &str, part: usize, sounds: &[Embeddings]) {
+    fn set_sounds(&mut self, id: &str, part: usize, sounds: &[Embeddings]) {
         let limit = MAX_SOUND_SECONDS as u64 * 1000;
         let Some(&Part::Audio { duration_ms, .. }) = self.get(id).and_then(|item| item.content.get(part)) else {
             return;
@@ -214,8 +232,15 @@ impl Conversation {
 
     /// The instructions, and then every message that has words or a picture which has been seen, up to the item `before`.
     ///
-    /// A call stands where its result does, so that a late result is still the last thing said.
-    pub fn messages(&self, instructions: &str, before: Option<&str>, cache: &EmbeddingCache) -> Vec<Message> {
+    /// A call stands where its result does, so that a late result is still the last thing said. A spoken reply whose
+    /// id is in `played` has those words.
+    pub fn messages(
+        &self,
+        instructions: &str,
+        before: Option<&str>,
+        played: &HashMap<&str, &str>,
+        cache: &EmbeddingCache,
+    ) -> Vec<Message> {
         let (mut calls, mut answered) = (HashMap::new(), HashSet::new());
         for item in self.up_to(before) {
             match &item.kind {
@@ -248,6 +273,9 @@ impl Conversation {
                 if let Some(heard) = self.heard.iter().rfind(|heard| heard.part == index && heard.item_id == item.id) {
                     return spoken(role, text(part), &heard.sounds);
                 }
+                if let (0, Part::Audio { .. }, Some(words)) = (index, part, played.get(item.id.as_str())) {
+                    return Message::new(role, *words);
+                }
                 let embeddings = if let Part::Image(Some(picture)) = part { cache.get(picture) } else { None };
                 Message { media: embeddings.cloned().into_iter().collect(), ..Message::new(role, text(part)) }
             };
@@ -271,7 +299,7 @@ mod tests {
             let (id, kind) = (new_id("item"), ItemKind::Message(Role::User));
             conversation.push(Item { id: id.clone(), kind, status: ItemStatus::Completed, content });
             conversation.set_sounds(&id, 0, &[Embeddings::new(vec![0.0], 1)]);
-            let messages = conversation.messages("", None, &EmbeddingCache::default());
+            let messages = conversation.messages("", None, &HashMap::new(), &EmbeddingCache::default());
             assert!(messages.iter().all(|message| message.text.is_empty() != message.media.is_empty()));
             messages.iter().map(|message| if message.text.is_empty() { 's' } else { 'w' }).collect::<String>()
         });

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::engine::{Job, JobId, Report, Urgency};
+use crate::engine::{Job, JobError, JobId, ModelError, Report, Urgency};
 use crate::media::{Framing, Picture};
+use crate::protocol::{Code, Error};
 
 const RETRY: Duration = Duration::from_millis(50);
 
@@ -21,12 +22,30 @@ pub enum Order {
     Shrink(Picture, u32),
 }
 
+/// Leaves out the jobs that these same orders cancel.
+pub fn without_cancelled(mut orders: Vec<Order>) -> Vec<Order> {
+    let cancelled = orders.iter().filter_map(|order| if let Order::Cancel(id) = order { Some(*id) } else { None });
+    let cancelled: Vec<JobId> = cancelled.collect();
+    orders.retain(|order| !matches!(order, Order::Submit(id, _) if cancelled.contains(id)));
+    orders
+}
+
+/// The component that a job's results go to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    Transcriber,
+    Responses,
+    Speculator,
+    Vision,
+    Watch,
+}
+
 #[derive(Default)]
 pub struct Jobs {
-    live: BTreeMap<JobId, State>,
+    live: BTreeMap<JobId, (Owner, State)>,
     count: u64,
     /// For the engine, in order.
-    pub orders: Vec<Order>,
+    orders: Vec<Order>,
 }
 
 enum State {
@@ -37,12 +56,23 @@ enum State {
 }
 
 impl Jobs {
-    pub fn submit(&mut self, job: Job) -> JobId {
+    pub fn submit(&mut self, owner: Owner, job: Job) -> JobId {
         self.count += 1;
         let id = JobId(self.count);
-        self.live.insert(id, State::Submitted(job.clone()));
+        self.live.insert(id, (owner, State::Submitted(job.clone())));
         self.orders.push(Order::Submit(id, job));
         id
+    }
+
+    /// For work on a picture, which is no job of the engine's.
+    pub fn order(&mut self, order: Order) {
+        self.orders.push(order);
+    }
+
+    pub fn hand_over(&mut self, id: JobId, to: Owner) {
+        if let Some((owner, _)) = self.live.get_mut(&id) {
+            *owner = to;
+        }
     }
 
     /// Every job that has been submitted has this id or a smaller one.
@@ -52,7 +82,7 @@ impl Jobs {
 
     pub fn hasten(&mut self, id: JobId, urgency: Urgency) {
         // The engine may refuse the job yet, and it is then submitted again as it now stands.
-        if let Some(State::Submitted(job) | State::Refused(job, _)) = self.live.get_mut(&id) {
+        if let Some((_, State::Submitted(job) | State::Refused(job, _))) = self.live.get_mut(&id) {
             match job {
                 Job::See(_, own) => *own = urgency,
                 Job::Speculative(wanted) => *job = Job::clone(wanted),
@@ -62,11 +92,8 @@ impl Jobs {
         self.orders.push(Order::Hasten(id, urgency));
     }
 
-    /// The orders so far, without the jobs that they would cancel as well.
     pub fn take_orders(&mut self) -> Vec<Order> {
-        let mut orders = std::mem::take(&mut self.orders);
-        orders.retain(|order| !matches!(order, Order::Submit(id, _) if !self.live.contains_key(id)));
-        orders
+        std::mem::take(&mut self.orders)
     }
 
     pub fn cancel(&mut self, id: JobId) {
@@ -76,8 +103,8 @@ impl Jobs {
     }
 
     /// Passes a report on if it is a result of a job that is still wanted.
-    pub fn filter(&mut self, id: JobId, report: Report, now: Instant) -> Option<Report> {
-        let state = self.live.remove(&id)?;
+    pub fn filter(&mut self, id: JobId, report: Report, now: Instant) -> Option<(Owner, Report)> {
+        let (owner, state) = self.live.remove(&id)?;
         let (state, result) = match (report, state) {
             (Report::Refused(_), State::Submitted(job) | State::Refused(job, _)) => {
                 (State::Refused(job, Some(now + RETRY)), None)
@@ -86,10 +113,10 @@ impl Jobs {
             (report @ (Report::Text(_) | Report::Clause(_) | Report::Audio(_) | Report::Call(_)), _) => {
                 (State::Running, Some(report))
             }
-            (last, _) => return Some(last),
+            (last, _) => return Some((owner, last)),
         };
-        self.live.insert(id, state);
-        result
+        self.live.insert(id, (owner, state));
+        Some((owner, result?))
     }
 
     pub fn next_retry(&self) -> Option<Instant> {
@@ -102,19 +129,35 @@ impl Jobs {
     }
 
     fn refused(&self) -> impl Iterator<Item = (&Job, Option<Instant>)> {
-        self.live.values().filter_map(|state| match state {
+        self.live.values().filter_map(|(_, state)| match state {
             State::Refused(job, due) => Some((job, *due)),
             State::Submitted(_) | State::Running => None,
         })
     }
 
     pub fn retry(&mut self, now: Instant) {
-        for (id, state) in &mut self.live {
+        for (id, (_, state)) in &mut self.live {
             if let State::Refused(job, due) = state
                 && due.take_if(|due| *due <= now).is_some()
             {
                 self.orders.push(Order::Submit(*id, job.clone()));
             }
         }
+    }
+}
+
+/// What to tell the client of a job that gave no result.
+pub fn failure(report: Report) -> Option<Error> {
+    match report {
+        Report::Failed(error) => {
+            let code = match error {
+                JobError::TimedOut(_) | JobError::Model(ModelError::CacheFull(_)) => Code::ServerFull,
+                JobError::Model(ModelError::TooLong(_)) => Code::PromptTooLong,
+                _ => Code::Engine,
+            };
+            Some(Error::new(code, error.to_string()))
+        }
+        Report::Busy(full) => Some(Error::new(Code::ServerFull, full.to_string())),
+        _ => None,
     }
 }

@@ -15,6 +15,7 @@ mod input;
 mod jobs;
 mod journal;
 mod link;
+mod output;
 mod playback;
 mod recording;
 mod settings;
@@ -94,7 +95,7 @@ impl Sessions {
         settings::check(&settings, &capabilities)?;
         let dialogue =
             Dialogue::new(conversation::new_id("sess").into(), settings, config, capabilities, Instant::now());
-        Ok((dialogue.view(), dialogue.stamp))
+        Ok((dialogue.view(), dialogue.stamp().clone()))
     }
 
     /// Admits no more, and has each session close once its answer has been heard, or else at `deadline`.

@@ -1,9 +1,67 @@
-//! How much of a spoken reply the caller has heard.
+//! How much of each spoken reply the caller has heard.
 
+use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use crate::engine::Clause;
 use crate::protocol::{HistoryPolicy, Playback, ResponseIds, TextMark};
+
+/// The spoken replies that can still be acknowledged or truncated.
+const MAX_SPOKEN: usize = 64;
+
+/// The latest spoken replies, open or not, oldest first.
+#[derive(Default)]
+pub struct PlaybackLog(VecDeque<Spoken>);
+
+impl PlaybackLog {
+    pub fn push(&mut self, spoken: Spoken) {
+        self.0.push_back(spoken);
+        self.0.drain(..self.0.len().saturating_sub(MAX_SPOKEN));
+    }
+
+    pub fn remove(&mut self, response_id: &str) {
+        self.0.retain(|spoken| spoken.ids.response_id != response_id);
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Spoken> {
+        self.0.iter()
+    }
+
+    pub fn latest(&self) -> Option<&Spoken> {
+        self.0.back()
+    }
+
+    pub fn of_item(&self, item_id: &str) -> Option<&Spoken> {
+        self.0.iter().rfind(|spoken| spoken.ids.item_id == item_id)
+    }
+
+    pub fn of_response_mut(&mut self, response_id: &str) -> Option<&mut Spoken> {
+        self.find_mut(|ids| ids.response_id == response_id)
+    }
+
+    /// The latest that is meant.
+    pub fn find_mut(&mut self, is_meant: impl Fn(&ResponseIds) -> bool) -> Option<&mut Spoken> {
+        self.0.iter_mut().rfind(|spoken| is_meant(&spoken.ids))
+    }
+
+    /// When the player will fall silent, or did.
+    pub fn end(&self) -> Option<Instant> {
+        self.0.iter().filter_map(Spoken::ends).max()
+    }
+
+    pub fn is_audible(&self, moment: Instant) -> bool {
+        self.end().is_some_and(|end| end > moment)
+    }
+
+    /// By item, the words that will have been heard when playback ends.
+    pub fn heard_once_played(&self, policy: HistoryPolicy, despite_acks: bool, now: Instant) -> HashMap<&str, &str> {
+        let heard = self.0.iter().map(|spoken| match spoken.is_playing_out(despite_acks, now) {
+            true => (spoken.ids.item_id.as_str(), spoken.text.as_str()),
+            false => (spoken.ids.item_id.as_str(), spoken.heard(policy, now)),
+        });
+        heard.collect()
+    }
+}
 
 pub struct Spoken {
     pub ids: ResponseIds,
@@ -74,7 +132,7 @@ impl Spoken {
     }
 
     /// When it will fall silent, or did, unless it has been stopped.
-    pub fn ends(&self) -> Option<Instant> {
+    fn ends(&self) -> Option<Instant> {
         self.runs_dry.filter(|_| self.stopped_at.is_none() && self.truncated_at.is_none())
     }
 
@@ -137,7 +195,7 @@ impl Spoken {
     }
 
     /// Whether it is on its way to being heard whole. An acknowledgement may be a client's word that it stopped there.
-    pub fn is_playing_out(&self, despite_acks: bool, now: Instant) -> bool {
+    fn is_playing_out(&self, despite_acks: bool, now: Instant) -> bool {
         self.is_whole && self.is_audible(now) && (despite_acks || self.acked.is_none())
     }
 }

@@ -1,89 +1,75 @@
-//! The session's state machine. It is told the time, and gives back events, receipts and orders for the engine.
+//! The session's state machine. It does no I/O and reads no clock.
 //!
-//! `listening` turns audio into turns, `committing` turns into items, and `replying` items into responses.
-//! `calling` adds function calls to responses, and takes their results.
-//! `drafting` and `speculating` do what they can of that before a turn has ended.
-//! `looking` adds pictures to prompts, `watching` keeps standing requests, and `querying` runs a video chat.
+//! [`Dialogue`] only carries news between components, each of which keeps its own state. Start at
+//! [`Dialogue::advance`]. `commands` lists what each of a client's commands asks of them.
 
-mod calling;
-mod closing;
-mod committing;
-mod drafting;
-mod editing;
-mod interrupting;
-mod listening;
-mod looking;
-mod querying;
-mod replying;
-mod speculating;
-mod watching;
+mod audio_input;
+mod backlog;
+mod calls;
+mod commands;
+mod commits;
+mod context;
+mod floor;
+mod items;
+mod policy;
+mod prompt;
+mod responses;
+mod speculator;
+mod transcriber;
+mod vision;
 
-use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::conversation::Conversation;
-use super::input::{Frame, Input, Receipt};
-use super::jobs::Jobs;
+use super::input::{Input, Receipt, SAMPLES_PER_MS};
+use super::jobs::{Order, Owner};
+use super::output::Emitted;
 use super::playback::Spoken;
-use super::turns::Closing;
+use super::settings::detection;
+use super::turns::{Closing, Cue};
 use super::watch::Watch;
 use crate::config;
-use crate::engine::{Capabilities, Progress};
-use crate::protocol::{Code, Command, Error, Event, Hints, Request, SessionView, Settings, Stamp, TurnState};
-use calling::Calls;
-pub use closing::SHUTDOWN;
-use committing::{Commits, Transcribing};
-use listening::AudioInput;
-use looking::VisionInput;
-use replying::OpenResponse;
-use speculating::Speculator;
+use crate::engine::{Capabilities, Embeddings, Full, JobError, Progress, Report, Transcript, Urgency};
+use crate::media::{Picture, PictureError, Pixels, Thumbnail};
+use crate::protocol::*;
+use audio_input::AudioInput;
+use backlog::{Backlog, Pending};
+use calls::Calls;
+use commits::Commits;
+use context::Context;
+use floor::{Caller, Floor};
+use prompt::Prompt;
+use responses::{Cause, ResponseEvent, Responses, Sources};
+use speculator::Speculator;
+use transcriber::{Destination, Transcriber, TranscriptEvent};
+use vision::Vision;
 
-/// With this many turns waiting to be transcribed, further input waits too.
-const MAX_TRANSCRIBING: usize = 4;
+/// The reason that a session is closed with when the server shuts down.
+pub const SHUTDOWN: &str = "server_shutdown";
+/// Speech that starts this near a reply's end is an answer to it.
+const LAST_WORD: Duration = Duration::from_millis(250);
+/// A caption takes about this long, so it is begun before the last one has been played to its end.
+const CAPTION_LEAD: Duration = Duration::from_millis(1200);
+const IDLE_PROMPT: &str = "(I have said nothing for a while. Ask me briefly whether I am still there.)";
 
+/// After each call of a `handle_*` method, take the results of [`Self::poll_orders`], [`Self::poll_emitted`] and
+/// [`Self::poll_receipt`], and have [`Self::handle_timeout`] called at [`Self::poll_timeout`].
 pub struct Dialogue {
-    config: Arc<config::Session>,
-    capabilities: Arc<Capabilities>,
-    pub settings: Settings,
-    pub stamp: Stamp,
-    opened: Instant,
-    now: Instant,
+    cx: Context,
+    conversation: Conversation,
+    backlog: Backlog,
+    audio: AudioInput,
+    transcriber: Transcriber,
+    commits: Commits,
+    responses: Responses,
+    calls: Calls,
+    speculator: Speculator,
+    vision: Vision,
+    watch: Watch,
     /// It closes once its answer is complete.
     is_finishing: bool,
-
-    /// The rest of the one input in hand, while the turn waits for a verdict.
-    backlog: VecDeque<Pending>,
-    owes_receipt: bool,
-    audio: AudioInput,
-    vision: VisionInput,
-    watch: Watch,
-    speculator: Speculator,
-    commits: Commits,
-    calls: Calls,
-    conversation: Conversation,
-    transcribing: Vec<Transcribing>,
-    /// The open responses, oldest first.
-    replies: Vec<OpenResponse>,
-    /// The latest spoken replies, open or not.
-    spoken: VecDeque<Spoken>,
-
-    pub jobs: Jobs,
-    pub events: Vec<(Event, Stamp)>,
-    pub receipts: Vec<Receipt>,
-}
-
-enum Pending {
-    Hints(Hints),
-    Frame(Frame),
-    /// The end of a unit, and whether a commit follows it.
-    Decide(bool),
-    Close(Closing),
-    Settings {
-        settings: Box<Settings>,
-        is_acknowledged: bool,
-    },
-    Request(Request),
 }
 
 impl Dialogue {
@@ -95,240 +81,516 @@ impl Dialogue {
         now: Instant,
     ) -> Self {
         Self {
-            config,
-            capabilities,
-            settings,
-            stamp: Stamp { session_id: id, ..Stamp::default() },
-            opened: now,
-            now,
-            is_finishing: false,
-            backlog: VecDeque::new(),
-            owes_receipt: false,
-            audio: AudioInput::default(),
-            vision: VisionInput::default(),
-            watch: Watch::default(),
-            speculator: Speculator::default(),
-            commits: Commits::default(),
-            calls: Calls::default(),
+            cx: Context::new(id, settings, config, capabilities, now),
             conversation: Conversation::default(),
-            transcribing: Vec::new(),
-            replies: Vec::new(),
-            spoken: VecDeque::new(),
-            jobs: Jobs::default(),
-            events: Vec::new(),
-            receipts: Vec::new(),
+            backlog: Backlog::default(),
+            audio: AudioInput::default(),
+            transcriber: Transcriber::default(),
+            commits: Commits::default(),
+            responses: Responses::default(),
+            calls: Calls::default(),
+            speculator: Speculator::default(),
+            vision: Vision::new(now),
+            watch: Watch::default(),
+            is_finishing: false,
         }
-    }
-
-    pub fn input(&mut self, input: Input, now: Instant) {
-        self.now = now;
-        self.owes_receipt |= !matches!(input, Input::Passing(_));
-        match input {
-            Input::Units(units) => {
-                let mut taken = 0;
-                for unit in units {
-                    if !self.is_ready() {
-                        break;
-                    }
-                    self.take_unit(unit);
-                    self.advance();
-                    taken += 1;
-                }
-                self.receipts.push(Receipt::Taken(taken));
-            }
-            Input::Frame(picture) => self.take_frame(picture, true),
-            Input::Stalled => self.backlog.push_back(Pending::Close(Closing::Stall)),
-            Input::Settings { settings, is_acknowledged } => {
-                self.backlog.push_back(Pending::Settings { settings, is_acknowledged })
-            }
-            Input::Request(request) => {
-                if let Command::Commit(_) | Command::Query { .. } = request.command {
-                    self.backlog.push_back(Pending::Close(Closing::Commit));
-                }
-                self.backlog.push_back(Pending::Request(request));
-            }
-            Input::Passing(request) => self.obey(request),
-        }
-        self.settle();
-    }
-
-    pub fn progress(&mut self, Progress { job, report }: Progress, now: Instant) {
-        self.now = now;
-        if let Some(report) = self.jobs.filter(job, report, now) {
-            if self.transcribing.iter().any(|transcribing| transcribing.job == job) {
-                self.transcribed(job, report);
-            } else if let Some(index) = self.replies.iter().position(|reply| reply.job == Some(job)) {
-                self.replies[index].reports.push_back(report);
-            } else if self.vision.embeddings.job() == Some(job) {
-                self.seen(report);
-            } else if self.watch.job() == Some(job) {
-                if let Err(cause) = self.watch.report(report) {
-                    self.emit(Event::Error(Error::new(Code::Engine, cause)));
-                }
-            } else if self.speculator.owns(job) {
-                self.speculator.report(job, report);
-            } else if self.audio.check == Some(job) {
-                self.checked(report);
-            } else {
-                self.drafted(job, report);
-            }
-        }
-        self.settle();
-    }
-
-    /// When [`Self::tick`] next has something to do.
-    pub fn deadline(&self) -> Option<Instant> {
-        [
-            self.jobs.next_retry(),
-            self.idle_deadline(),
-            self.caption_deadline(),
-            self.speculator.deadline(),
-            self.calls.deadline(),
-        ]
-        .into_iter()
-        .flatten()
-        .min()
-    }
-
-    pub fn tick(&mut self, now: Instant) {
-        self.now = now;
-        self.jobs.retry(now);
-        self.time_calls_out();
-        if self.idle_deadline().is_some_and(|deadline| deadline <= now) {
-            self.prompt_idle_caller();
-        }
-        self.settle();
     }
 
     /// Does all that the latest news has made possible.
     fn advance(&mut self) {
         self.work_off_backlog();
-        // Twice, since a reply that opens wants its pictures, and one that ends makes way for a remark.
-        for _ in 0..2 {
+        self.look();
+        self.check_standing_requests();
+        self.run_responses();
+        while self.open_due_reply() || self.open_remark() {
             self.look();
-            self.keep_watch();
-            self.advance_replies();
+            self.run_responses();
         }
         self.work_ahead();
-        self.answer_commit();
-        self.finish_chat();
+        self.settle();
     }
 
-    fn settle(&mut self) {
-        self.advance();
-        if self.owes_receipt && self.is_ready() {
-            self.owes_receipt = false;
-            self.receipts.push(Receipt::Ready);
+    fn floor(&self) -> Floor {
+        if self.responses.is_generating() {
+            Floor::Generating
+        } else if self.transcriber.is_transcribing() {
+            Floor::AwaitingTranscript
+        } else if self.audio.caller(&self.cx) != Caller::Silent {
+            Floor::CallerSpeaking
+        } else if self.commits.is_reply_due() {
+            Floor::ReplyDue
+        } else if self.responses.playback().is_audible(self.cx.now) {
+            Floor::Playing
+        } else {
+            Floor::Idle
         }
     }
 
-    fn is_ready(&self) -> bool {
-        let engine_has_room = !self.jobs.hearing_is_refused() && self.transcribing.len() < MAX_TRANSCRIBING;
-        self.backlog.is_empty() && !self.awaits_verdict() && engine_has_room
+    /// Whether the client waits for the engine, in the conversation or for a response outside it.
+    fn is_working(&self) -> bool {
+        self.floor().awaits_engine() || !self.responses.is_empty()
     }
 
-    fn work_off_backlog(&mut self) {
-        loop {
-            self.follow_cues();
-            if self.awaits_verdict() {
-                return self.await_draft();
+    pub fn handle_input(&mut self, input: Input, now: Instant) {
+        self.cx.now = now;
+        let mut taken = None;
+        match input {
+            Input::Passing(request) => {
+                self.obey(request);
+                return self.advance();
             }
-            let Some(pending) = self.backlog.pop_front() else { return };
-            match pending {
-                Pending::Hints(hints) => self.heed(hints),
-                Pending::Frame(frame) => self.hear_frame(frame),
-                Pending::Decide(is_final) => self.decide(is_final),
-                Pending::Close(closing) => self.audio.close(closing),
-                Pending::Settings { settings, is_acknowledged } => {
-                    self.retune(*settings);
-                    if is_acknowledged {
-                        self.emit(Event::Updated(self.view().into()));
+            Input::Units(units) => {
+                let count = taken.insert(0);
+                for unit in units {
+                    if !self.is_ready() {
+                        break;
                     }
+                    self.audio.handle_unit(&mut self.cx, unit, self.responses.is_replying_at(now), &mut self.backlog);
+                    self.advance();
+                    *count += 1;
                 }
-                Pending::Request(request) => self.obey(request),
+            }
+            Input::Frame(picture) => self.vision.handle_live_frame(now, picture),
+            Input::Stalled => self.backlog.push(Pending::Close(Closing::Stall)),
+            Input::Settings { settings, is_acknowledged } => {
+                self.backlog.push(Pending::Settings { settings, is_acknowledged })
+            }
+            Input::Request(request) => {
+                if let Command::Commit(_) | Command::Query { .. } = request.command {
+                    self.backlog.push(Pending::Close(Closing::Commit));
+                }
+                self.backlog.push(Pending::Request(request));
             }
         }
+        self.backlog.owe_receipt(taken);
+        self.advance();
     }
 
-    fn obey(&mut self, Request { event_id, command }: Request) {
-        if let Err(error) = self.carry_out(command) {
-            self.emit(Event::Error(Error { event_id, ..error }));
-        }
-    }
-
-    fn carry_out(&mut self, command: Command) -> Result<(), Error> {
-        match command {
-            Command::Commit(commit) => self.commit(commit)?,
-            Command::ClearInput => {
-                self.clear_input();
-                self.emit(Event::InputCleared);
+    pub fn handle_progress(&mut self, Progress { job, report }: Progress, now: Instant) {
+        self.cx.now = now;
+        match self.cx.jobs.filter(job, report, now) {
+            Some((Owner::Transcriber, report)) => self.transcriber.handle_report(&mut self.cx, job, report),
+            Some((Owner::Responses, report)) => self.responses.handle_report(job, report),
+            Some((Owner::Speculator, report)) => self.speculator.handle_report(job, report),
+            Some((Owner::Vision, report)) => self.take_embeddings(report),
+            Some((Owner::Watch, report)) => {
+                if let Err(cause) = self.watch.report(report) {
+                    self.cx.emit(Error::new(Code::Engine, cause));
+                }
             }
-            Command::CreateResponse(options) => self.create_response(*options)?,
-            Command::Say(text) => drop(self.open_reply(Default::default(), self.now, Some(text))?),
-            Command::CancelResponse { response_id } => self.cancel_response(response_id)?,
-            Command::ClearOutput { response_id } => self.clear_output(response_id),
-            Command::BargeIn => self.barge_in(),
-            Command::CancelInput => self.cancel_input(),
-            Command::CreateItem { item, place } => self.create_item(item, &place)?,
-            Command::RetrieveItem { item_id } => self.retrieve_item(&item_id)?,
-            Command::DeleteItem { item_id } => self.delete_item(item_id)?,
-            Command::TruncateItem { item_id, content_index, audio_end_ms } => {
-                self.truncate_item(item_id, content_index, audio_end_ms)?;
-            }
-            Command::AckPlayback(ack) => self.acknowledge(ack)?,
-            Command::SignalTurn { name, state } => {
-                self.emit(Event::TurnSignal { name, state: state.unwrap_or(self.turn_state()) });
-            }
-            Command::Heartbeat => self.emit(Event::HeartbeatAck),
-            Command::Close { reason } => self.emit(Event::Closed { reason }),
-            Command::Frame(frame) => self.offer_frame(*frame)?,
-            Command::Query { text, .. } => self.query(text)?,
-            Command::DropSpeech => return Err(self.drop_speech()),
-            Command::Finish => self.is_finishing = true,
-            Command::Refuse(error) => return Err(error),
-            // The append buffer takes the first three, and the journal the last.
-            Command::Append(_) | Command::Update(_) | Command::Adopt(_) | Command::AckEvents { .. } => {}
+            None => {}
         }
-        Ok(())
+        self.advance();
     }
 
-    fn emit(&mut self, event: Event) {
-        self.events.push((event, self.stamp.clone()));
+    /// The thumbnail that an [`Order::Thumbnail`] asked for.
+    pub fn handle_thumbnail(&mut self, thumbnail: Result<Thumbnail, PictureError>, now: Instant) {
+        self.cx.now = now;
+        self.vision.handle_thumbnail(&mut self.cx, thumbnail);
+        self.advance();
     }
 
-    /// For what only some dialects can say.
-    fn emit_decision(&mut self, event: Event) {
-        if self.settings.conduct.decisions {
-            self.emit(event);
+    /// The pixels that an [`Order::Decode`] asked for.
+    pub fn handle_decoded(&mut self, pixels: Result<Pixels, PictureError>, now: Instant) {
+        self.cx.now = now;
+        match pixels {
+            Ok(pixels) => self.vision.handle_pixels(&mut self.cx, pixels),
+            Err(cause) => self.take_embeddings(Report::Failed(JobError::Picture(cause.to_string()))),
         }
+        self.advance();
+    }
+
+    /// The file that an [`Order::Shrink`] asked for.
+    pub fn handle_shrunk(&mut self, file: Result<Picture, PictureError>, now: Instant) {
+        self.cx.now = now;
+        self.take_embeddings(match file {
+            Ok(file) => Report::Seen(Embeddings::of_file(file)),
+            Err(cause) => Report::Failed(JobError::Picture(cause.to_string())),
+        });
+        self.advance();
+    }
+
+    pub fn handle_timeout(&mut self, now: Instant) {
+        self.cx.now = now;
+        self.cx.jobs.retry(now);
+        if self.calls.handle_timeout(&mut self.cx) && self.cx.policy().continues_after_calls() {
+            self.commits.owe_reply(now);
+        }
+        if self.idle_deadline().is_some_and(|deadline| deadline <= now) {
+            let item = self.audio.handle_idle_timeout(&mut self.cx);
+            self.commits.handle_idle_timeout(now);
+            self.commits.add_turn(&mut self.cx, &mut self.conversation, item.clone(), CommitOutcome::Taken);
+            self.conversation.set_transcript(&item.id, 0, IDLE_PROMPT);
+        }
+        self.advance();
+    }
+
+    /// Closes it if nobody is speaking or waiting for an answer, and from `deadline` on whatever is going on.
+    pub fn handle_shutdown(&mut self, deadline: Instant, now: Instant) {
+        self.cx.now = now;
+        if now < deadline && (self.floor() != Floor::Idle || self.is_working()) {
+            return;
+        }
+        let error = Error::new(Code::ServerFull, Full::Closed.to_string());
+        self.end_responses(ResponseStatus::Failed(error.clone()));
+        if !self.cx.policy().can_give_close_reason() {
+            self.cx.emit(error);
+        }
+        self.cx.emit(Event::Closed { reason: SHUTDOWN.into() });
+    }
+
+    /// For the engine and the CPU pool.
+    pub fn poll_orders(&mut self) -> Vec<Order> {
+        self.cx.jobs.take_orders()
+    }
+
+    /// For the client.
+    pub fn poll_emitted(&mut self) -> Option<(Emitted, Stamp)> {
+        self.cx.poll_emitted()
+    }
+
+    /// For the append buffer.
+    pub fn poll_receipt(&mut self) -> Option<Receipt> {
+        self.backlog.poll_receipt(self.is_ready())
+    }
+
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        let own = [self.idle_deadline(), self.caption_deadline()];
+        let others = [self.cx.jobs.next_retry(), self.speculator.poll_timeout(), self.calls.poll_timeout()];
+        own.into_iter().chain(others).flatten().min()
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.cx.settings
+    }
+
+    pub fn stamp(&self) -> &Stamp {
+        &self.cx.stamp
     }
 
     pub fn view(&self) -> SessionView {
         SessionView {
-            settings: self.settings.clone(),
-            instructions: self.settings.instructions.clone().unwrap_or_else(|| self.config.instructions.clone()),
-            voice: self.voice_name(&self.settings),
+            settings: self.cx.settings.clone(),
+            instructions: self.cx.instructions().into(),
+            voice: self.cx.voice_name(&self.cx.settings),
             turn_state: self.turn_state(),
-            active_response_id: self.replies.first().map(|reply| reply.response.id.clone()),
-            playback: self.spoken.back().map(Spoken::cursor).unwrap_or_default(),
+            active_response_id: self.responses.oldest().map(|response| response.id.clone()),
+            playback: self.responses.playback().latest().map(Spoken::cursor).unwrap_or_default(),
         }
     }
 
-    fn voice_name(&self, settings: &Settings) -> Option<String> {
-        settings.voice.clone().or_else(|| Some(self.capabilities.voices.first()?.name.clone()))
+    /// When a video chat that was last used at `last_use` ends. It never does in mid-answer.
+    pub fn chat_expiry(&self, last_use: Instant) -> Option<Instant> {
+        let patience = Duration::from_secs(self.cx.config.video_idle_s.get().into());
+        (self.cx.settings.chat.is_some() && self.responses.is_empty()).then(|| last_use + patience)
     }
 
+    /// The floor as the duplex dialect defines it.
     fn turn_state(&self) -> TurnState {
-        if self.audio.item_id.is_some() {
-            TurnState::UserSpeaking
-        } else if !self.replies.is_empty() {
-            TurnState::AssistantGenerating
-        } else if self.is_replying() {
-            TurnState::AssistantPlaying
-        } else if self.commits.is_unanswered {
-            TurnState::UserCommitted
-        } else {
-            TurnState::Idle
+        match self.responses.is_empty() {
+            _ if self.audio.is_in_turn() => TurnState::UserSpeaking,
+            false => TurnState::AssistantGenerating,
+            true if self.responses.is_replying_at(self.cx.now) => TurnState::AssistantPlaying,
+            true if self.commits.is_unanswered() => TurnState::UserCommitted,
+            true => TurnState::Idle,
         }
+    }
+
+    // From input to turns.
+
+    fn is_ready(&self) -> bool {
+        self.backlog.is_empty() && !self.awaits_verdict() && self.transcriber.has_room(&self.cx)
+    }
+
+    fn awaits_verdict(&self) -> bool {
+        self.audio.awaits_verdict(&self.cx) || self.transcriber.awaits_piece() || self.vision.awaits_filter()
+    }
+
+    fn work_off_backlog(&mut self) {
+        loop {
+            self.route_events();
+            if let Some(cue) = self.audio.poll_cue(&mut self.cx) {
+                self.follow(cue);
+            } else if self.awaits_verdict() {
+                return self.transcriber.hasten_draft(&mut self.cx);
+            } else if let Some(pending) = self.backlog.pop() {
+                self.take(pending);
+            } else {
+                return;
+            }
+        }
+    }
+
+    fn take(&mut self, pending: Pending) {
+        let Self { cx, audio, responses, .. } = self;
+        match pending {
+            Pending::Hints(hints) => {
+                if audio.handle_hints(cx, hints, responses.is_replying_at(cx.now)) {
+                    self.interrupt(CancelReason::BargeIn);
+                }
+            }
+            Pending::Frame(frame) => audio.handle_frame(cx, frame, responses.is_replying_at(cx.now + LAST_WORD)),
+            Pending::UnitEnd { is_final } => {
+                self.run_responses();
+                self.open_due_reply();
+                if !is_final && self.responses.is_empty() {
+                    self.cx.emit_decision(Event::Listen(ListenReason::Decided));
+                }
+            }
+            Pending::Close(closing) => audio.handle_close(closing),
+            Pending::Settings { settings, is_acknowledged } => {
+                self.change_settings(*settings);
+                if is_acknowledged {
+                    self.cx.emit(Event::Updated(self.view().into()));
+                }
+            }
+            Pending::Request(request) => self.obey(request),
+        }
+    }
+
+    fn follow(&mut self, cue: Cue) {
+        let Self { cx, audio, transcriber, responses, .. } = self;
+        match cue {
+            Cue::Started { over_reply, .. } => {
+                self.vision.handle_question_start();
+                let interrupts = responses.is_replying_at(cx.now) && audio.handle_overlap(cx, over_reply.unwrap_or(0));
+                // A reply in its last word has been heard.
+                if interrupts && (over_reply.is_some() || !responses.is_empty()) {
+                    self.interrupt(CancelReason::TurnDetected);
+                }
+            }
+            Cue::Check(span) => transcriber.check(cx, audio, span),
+            Cue::Dismissed { .. } => {}
+            Cue::Draft(span) => transcriber.handle_pause(cx, audio, span),
+            Cue::Resumed => transcriber.handle_resume(cx, audio),
+            Cue::Ended(span) => {
+                let is_answered =
+                    detection(&cx.settings).is_some_and(|own| own.create_response) && cx.policy().replies();
+                self.end_turn(span, is_answered, CommitOutcome::Taken);
+            }
+        }
+    }
+
+    fn end_turn(&mut self, span: Range<u64>, is_answered: bool, outcome: CommitOutcome) {
+        let Self { cx, audio, .. } = self;
+        let item = audio.stop_speech(cx, &span);
+        let (audio_ms, answer) = ((span.end - span.start) / SAMPLES_PER_MS, is_answered.then_some(cx.now));
+        let destination = Destination { item_id: item.id.clone(), index: 0, audio_ms, answer };
+        self.responses.open_messages(cx);
+        self.commits.add_turn(cx, &mut self.conversation, item, outcome);
+        self.transcriber.handle_turn_end(cx, audio, span.clone(), destination);
+        audio.consume(span.end);
+        self.route_events();
+    }
+
+    /// Passes on what the responses and the transcriber have to tell the other components.
+    fn route_events(&mut self) {
+        while let Some(event) = self.responses.poll_event() {
+            match event {
+                ResponseEvent::Started if self.audio.is_in_turn() => {}
+                ResponseEvent::Started => self.vision.handle_question_end(),
+                ResponseEvent::Played(samples) => self.audio.handle_playback(&samples),
+                ResponseEvent::Interrupted => self.calls.handle_interruption(),
+                ResponseEvent::PlaybackCut => self.audio.handle_playback_stop(),
+                ResponseEvent::Ended(ended) => {
+                    self.calls.handle_response_end(&self.cx, &ended.response);
+                    self.commits.handle_response_end(self.cx.now, !ended.response.out_of_band, ended.answers_commit);
+                    ended.unsaid_remark.into_iter().for_each(|remark| self.watch.put_back(remark));
+                }
+            }
+        }
+        while let Some(event) = self.transcriber.poll_event() {
+            let is_free = !self.floor().awaits_engine() && !self.audio.must_listen(&self.cx);
+            let Self { cx, conversation, vision, .. } = self;
+            let playback = self.responses.playback();
+            let prompt = Prompt { conversation, playback, vision, despite_acks: cx.ends_turns() };
+            match event {
+                TranscriptEvent::Checked(heard) => {
+                    self.audio.handle_check(cx, heard, playback.latest().map_or("", |spoken| &spoken.text))
+                }
+                TranscriptEvent::Partial(words) => self.watch.overhear(&words),
+                TranscriptEvent::NeedsWeighing(words) => {
+                    let reply = prompt.likely_reply(cx, Some(words));
+                    self.transcriber.weigh(cx, reply);
+                }
+                TranscriptEvent::Weighed { patience_ms, words } => {
+                    self.audio.handle_patience(patience_ms);
+                    words.into_iter().for_each(|words| self.speculator.handle_words(cx, prompt, words, is_free));
+                }
+                TranscriptEvent::Outdated => self.speculator.drop_speculation(cx),
+                TranscriptEvent::Final(destination, transcript) => self.file_transcript(destination, transcript),
+            }
+        }
+    }
+
+    fn file_transcript(&mut self, Destination { item_id, index, audio_ms, answer }: Destination, heard: Transcript) {
+        self.responses.handle_transcript(&item_id, index, &heard);
+        if self.conversation.get(&item_id).is_none() {
+            return;
+        }
+        self.conversation.set_speech(&item_id, index, &heard);
+        let Transcript { text: transcript, language, .. } = heard;
+        let (is_wordless, is_for_us) = (transcript.is_empty(), self.heed_words(&item_id, &transcript, true));
+        if self.cx.reports_transcripts() {
+            self.cx.emit(Event::Transcribed { item_id, content_index: index as u32, transcript, language, audio_ms });
+        }
+        match (answer, self.cx.policy().decision_on_silence()) {
+            (Some(_), Some(reason)) if is_wordless && self.cx.policy().replies() => {
+                self.cx.emit_decision(Event::Listen(reason))
+            }
+            (Some(since), _) if !is_wordless && is_for_us => self.commits.owe_reply(since),
+            _ => {}
+        }
+    }
+
+    // From turns to responses.
+
+    fn run_responses(&mut self) {
+        let Self { cx, transcriber, vision, watch, speculator, .. } = self;
+        let sources = Sources { caller: self.audio.caller(cx), transcriber, vision, watch, speculator };
+        self.responses.advance(cx, &mut self.conversation, sources);
+        self.route_events();
+    }
+
+    /// Starts it too, unless it needs a picture. Says whether one was due.
+    fn open_due_reply(&mut self) -> bool {
+        let may_open = self.floor() == Floor::ReplyDue && !self.audio.must_listen(&self.cx);
+        let Some(since) = may_open.then(|| self.commits.take_reply_due()).flatten() else { return false };
+        // A server that only transcribes owes nothing.
+        if self.cx.can_reply()
+            && let Err(error) = self.open_response(ResponseOptions::default(), Cause::Turn(since))
+        {
+            self.cx.emit(error);
+        }
+        self.run_responses();
+        true
+    }
+
+    /// Says whether one was due.
+    fn open_remark(&mut self) -> bool {
+        let may_open = self.floor().allows_remark() && !self.audio.must_listen(&self.cx);
+        let Some(remark) = may_open.then(|| self.watch.poll_remark()).flatten() else { return false };
+        let options =
+            ResponseOptions { metadata: Some(serde_json::json!({"antiphon": "remark"})), ..Default::default() };
+        if let Err(error) = self.open_response(options, Cause::Remark(remark)) {
+            self.cx.emit(error);
+        }
+        true
+    }
+
+    fn open_response(&mut self, mut options: ResponseOptions, cause: Cause) -> Result<(), Error> {
+        let Self { cx, conversation, responses, vision, transcriber, commits, .. } = self;
+        let (is_remark, items) = (matches!(cause, Cause::Remark(_)), options.input.take());
+        let is_answer = !is_remark && !options.out_of_band;
+        let options = responses.admit(cx, options)?;
+        let mut input = None;
+        if let Some(items) = items {
+            let (own, recordings) = items::read_input(cx, conversation, responses.playback(), items)?;
+            recordings.into_iter().for_each(|(samples, to)| transcriber.handle_recording(cx, samples, to));
+            vision.handle_input(input.insert(own));
+        }
+        let precedes_question = is_remark && (commits.is_reply_due() || transcriber.is_transcribing());
+        responses.open(cx, vision, options, input, cause, |item| match precedes_question {
+            true => conversation.insert_before_question(item),
+            false => conversation.push(item),
+        });
+        if is_answer {
+            commits.handle_answer();
+            self.waive_reply();
+        }
+        Ok(())
+    }
+
+    /// No reply is owed for what has been said so far. Says whether one was.
+    fn waive_reply(&mut self) -> bool {
+        self.transcriber.waive_replies() | self.commits.take_reply_due().is_some()
+    }
+
+    /// Stops whatever the caller can talk over, and says whether there was anything.
+    fn interrupt(&mut self, reason: CancelReason) -> bool {
+        let ids = self.responses.interruptible(self.cx.now);
+        self.responses.stop(&mut self.cx, &mut self.conversation, &self.vision, &ids, reason);
+        !ids.is_empty()
+    }
+
+    fn end_responses(&mut self, status: ResponseStatus) {
+        self.responses.end_all(&mut self.cx, &mut self.conversation, &self.vision, status);
+        self.route_events();
+    }
+
+    fn work_ahead(&mut self) {
+        // A response that has just ended may have made way for a caption.
+        self.check_standing_requests();
+        let is_working = self.is_working();
+        let Self { cx, conversation, vision, .. } = self;
+        let prompt = Prompt { conversation, playback: self.responses.playback(), vision, despite_acks: true };
+        self.speculator.work_ahead(cx, prompt, is_working);
+    }
+
+    /// Tells the client once all input up to its commit, or all that it will send, has been dealt with.
+    fn settle(&mut self) {
+        // A reply that is still due is put off by speech or a forced listen, for as long as the client likes.
+        if self.commits.unsettled_frames().is_some_and(|frames| !self.is_working() && !self.may_yet_remark(frames)) {
+            self.commits.settle(&mut self.cx);
+        }
+        if self.responses.is_empty() && std::mem::take(&mut self.is_finishing) {
+            self.cx.emit(Event::Closed { reason: "done".into() });
+        }
+    }
+
+    fn idle_deadline(&self) -> Option<Instant> {
+        let deadline = self.commits.idle_deadline(&self.cx, self.responses.playback().end());
+        deadline.filter(|_| self.floor().is_at_rest() && !self.is_working())
+    }
+
+    // Pictures and standing requests.
+
+    fn look(&mut self) {
+        let Self { cx, conversation, responses, vision, .. } = self;
+        if vision.is_in_use() {
+            vision.update_feed();
+            let is_undecided = responses.choose_frames(vision);
+            vision.compare_next(cx, is_undecided);
+            let live = if self.watch.needs_frames() { Urgency::Watching } else { Urgency::Ahead };
+            vision.encode_next(cx, conversation, responses.awaited_pictures(conversation), live);
+        }
+    }
+
+    fn take_embeddings(&mut self, report: Report) {
+        let awaited = self.responses.awaited_pictures(&self.conversation);
+        if let Some(unusable) = self.vision.handle_report(&mut self.cx, &self.conversation, awaited, report) {
+            self.conversation.forget(&unusable);
+            self.responses.forget(&unusable);
+        }
+    }
+
+    /// Takes up any standing request in a user's item, and says whether the item deserves an answer.
+    fn heed_words(&mut self, item_id: &str, text: &str, is_spoken: bool) -> bool {
+        let takes_requests = self.cx.settings.speaks_first() && self.cx.can_reply();
+        let view = self.vision.view(&self.cx);
+        !takes_requests || self.watch.handle_words(&self.conversation, item_id, text, is_spoken, view)
+    }
+
+    fn check_standing_requests(&mut self) {
+        if !self.cx.settings.speaks_first() {
+            self.watch.end(None);
+        } else if let Some((still, embeddings)) = self.vision.current_frame(self.cx.now) {
+            let is_quiet = !self.responses.is_replying_at(self.cx.now + CAPTION_LEAD);
+            self.watch.check(still, embeddings, is_quiet, &mut self.cx.jobs);
+        }
+    }
+
+    /// When the last sentence will have been played far enough to begin the next.
+    fn caption_deadline(&self) -> Option<Instant> {
+        let due = self.responses.playback().end()?.checked_sub(CAPTION_LEAD).filter(|due| *due > self.cx.now)?;
+        self.vision.feed().current.as_ref().is_some_and(|still| self.watch.would_describe(still)).then_some(due)
+    }
+
+    /// Whether the frames up to this number may still bring a remark.
+    fn may_yet_remark(&self, frame: u64) -> bool {
+        let feed = self.vision.feed();
+        (feed.current.as_ref().is_some_and(|still| still.number <= frame) && self.caption_deadline().is_some())
+            || (self.watch.is_behind(frame) && !self.audio.must_listen(&self.cx))
+            || (self.watch.needs_frames() && feed.is_behind(frame))
     }
 }

@@ -153,7 +153,7 @@ fn check_responses(world: &World) {
     // Whether each response is open, and whether it has been cut.
     let mut responses: HashMap<&str, (bool, bool)> = HashMap::new();
     let (mut epoch, mut speaking, mut awaits_decision) = (0, None, false);
-    let is_native = world.dialogue.settings.mode == Mode::Native;
+    let is_native = world.dialogue.settings().mode == Mode::Native;
     for (event, stamp) in &world.events {
         match event {
             Event::ResponseOpened(response) => assert!(responses.insert(&response.id, (true, false)).is_none()),

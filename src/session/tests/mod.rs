@@ -23,6 +23,7 @@ use super::buffer::Intake;
 use super::dialogue::Dialogue;
 use super::input::{Input, Receipt, Unit};
 use super::jobs::Order;
+use super::output::Encoder;
 use crate::config;
 use crate::engine::{self, Capabilities, Clause, Embeddings, Job, JobId, Progress, Report, Transcript, Voice};
 use crate::media::{Encoding, MODEL_RATE, Picture, read_audio};
@@ -61,6 +62,7 @@ fn duplex(mode: Mode) -> Settings {
 struct World {
     intake: Intake,
     dialogue: Dialogue,
+    encoder: Encoder,
     now: Instant,
     events: Vec<(Event, Stamp)>,
     /// The units that the session has taken.
@@ -95,6 +97,7 @@ impl World {
         Self {
             intake,
             dialogue,
+            encoder: Encoder::default(),
             now,
             events: Vec::new(),
             taken: Vec::new(),
@@ -109,7 +112,7 @@ impl World {
 
     fn send(&mut self, command: Command) {
         if let Some(passing) = self.intake.push(Request { event_id: None, command }, self.now) {
-            self.dialogue.input(passing, self.now);
+            self.dialogue.handle_input(passing, self.now);
         }
         self.pump();
     }
@@ -122,20 +125,24 @@ impl World {
     fn pump(&mut self) {
         let mut offered = Vec::new();
         loop {
-            self.events.append(&mut self.dialogue.events);
-            for order in std::mem::take(&mut self.dialogue.jobs.orders) {
+            while let Some((emitted, stamp)) = self.dialogue.poll_emitted() {
+                self.events.extend(self.encoder.encode(emitted).map(|event| (event, stamp)));
+            }
+            let orders = self.dialogue.poll_orders();
+            let had_orders = !orders.is_empty();
+            for order in orders {
                 match order {
                     Order::Submit(id, job) => self.run(id, job),
                     Order::Thumbnail(picture) => self.thumbnails.push_back(picture),
-                    Order::Decode(picture, framing) => self.dialogue.decoded(picture.framed(framing), self.now),
-                    Order::Shrink(picture, side) => self.dialogue.shrunk(picture.shrunk(side), self.now),
+                    Order::Decode(picture, framing) => self.dialogue.handle_decoded(picture.framed(framing), self.now),
+                    Order::Shrink(picture, side) => self.dialogue.handle_shrunk(picture.shrunk(side), self.now),
                     Order::Hasten(..) | Order::Cancel(_) => {}
                 }
             }
-            if !self.dialogue.jobs.orders.is_empty() {
+            if had_orders {
                 continue;
             }
-            for receipt in self.dialogue.receipts.drain(..) {
+            while let Some(receipt) = self.dialogue.poll_receipt() {
                 if let Receipt::Taken(count) = receipt {
                     self.taken.extend(offered.drain(..).take(count));
                 }
@@ -145,7 +152,7 @@ impl World {
             if let Input::Units(units) = &input {
                 offered.clone_from(units);
             }
-            self.dialogue.input(input, self.now);
+            self.dialogue.handle_input(input, self.now);
         }
     }
 
@@ -194,10 +201,10 @@ impl World {
     fn deliver(&mut self, count: usize) {
         for _ in 0..count {
             if let Some(picture) = self.thumbnails.pop_front() {
-                self.dialogue.take_thumbnail(picture.thumbnail(), self.now);
+                self.dialogue.handle_thumbnail(picture.thumbnail(), self.now);
             } else {
                 let Some(progress) = self.reports.pop_front() else { return };
-                self.dialogue.progress(progress, self.now);
+                self.dialogue.handle_progress(progress, self.now);
             }
             self.pump();
         }
@@ -210,10 +217,10 @@ impl World {
     fn wait(&mut self, ms: u64) {
         let until = self.now + Duration::from_millis(ms);
         while let Some(due) =
-            self.intake.deadline().into_iter().chain(self.dialogue.deadline()).min().filter(|due| *due <= until)
+            self.intake.deadline().into_iter().chain(self.dialogue.poll_timeout()).min().filter(|due| *due <= until)
         {
             self.now = self.now.max(due);
-            self.dialogue.tick(self.now);
+            self.dialogue.handle_timeout(self.now);
             self.pump();
         }
         self.now = until;

@@ -17,7 +17,7 @@ fn every_ready_unit_is_released_and_the_last_is_padded() {
         let (last, size) = (world.taken.last().unwrap(), unit_ms as usize * 16);
         assert!(last.is_final && last.span == ((whole * size) as u64..40_000));
         assert_eq!(last.samples, [vec![0.25; 40_000 % size], vec![0.0; size - 40_000 % size]].concat());
-        assert_eq!(world.dialogue.stamp.unit.unwrap().index, whole as u64);
+        assert_eq!(world.dialogue.stamp().unit.unwrap().index, whole as u64);
     }
 }
 

@@ -5,7 +5,7 @@
 mod feed;
 mod frame_buffer;
 
-use super::jobs::{Jobs, Order};
+use super::jobs::{Jobs, Order, Owner};
 use crate::engine::{Capabilities, Embeddings, Job, JobId, Urgency};
 use crate::media::{Framing, Picture, Pixels};
 pub use feed::{Feed, Still};
@@ -54,7 +54,7 @@ impl EmbeddingCache {
             }
             jobs.cancel(job);
         }
-        jobs.orders.push(match capabilities.framing {
+        jobs.order(match capabilities.framing {
             Framing::Square(side) if !capabilities.thinks_here() => Order::Shrink(picture.clone(), side),
             framing => Order::Decode(picture.clone(), framing),
         });
@@ -63,12 +63,8 @@ impl EmbeddingCache {
 
     pub fn decoded(&mut self, pixels: Pixels, jobs: &mut Jobs) {
         if let Some(seeing) = &mut self.seeing {
-            seeing.job = Some(jobs.submit(Job::See(pixels, seeing.urgency)));
+            seeing.job = Some(jobs.submit(Owner::Vision, Job::See(pixels, seeing.urgency)));
         }
-    }
-
-    pub fn job(&self) -> Option<JobId> {
-        self.seeing.as_ref()?.job
     }
 
     /// Ends the job, and gives its picture. Of the earlier ones it keeps those that are `needed`, and the first few

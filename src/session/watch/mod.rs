@@ -10,14 +10,14 @@ mod words;
 
 use std::collections::VecDeque;
 
-use super::jobs::Jobs;
+use super::conversation::Conversation;
+use super::jobs::{Jobs, Owner};
 use super::vision::Still;
-use crate::engine::{Completion, Embeddings, Job, JobId, Message, Report};
+use crate::engine::{Completion, Embeddings, Job, Message, Report};
 use condition::{Subject, Trigger, Visual};
 use lookout::Lookout;
 use narration::Narration;
-pub use request::is_addressed;
-use request::{Alert, Request, parse};
+use request::{Alert, Request, is_addressed, parse};
 use words::{holds, plain};
 
 /// Each costs a question about every new frame.
@@ -36,9 +36,9 @@ pub struct Watch {
     has_overheard: bool,
     failures: usize,
     /// Waiting for their turn to be said. A request has at most one here.
-    pub remarks: VecDeque<String>,
+    remarks: VecDeque<String>,
     /// The latest item that made or ended a request, and the reply to it.
-    pub acknowledgement: Option<(String, &'static str)>,
+    acknowledgement: Option<(String, &'static str)>,
 }
 
 struct Standing {
@@ -52,7 +52,6 @@ struct Standing {
 }
 
 struct Asking {
-    job: JobId,
     frame: u64,
     /// The request that it is for.
     item_id: String,
@@ -68,8 +67,50 @@ pub enum View {
 }
 
 impl Watch {
+    /// Takes in a user's item, and says whether it deserves an answer.
+    pub fn handle_words(
+        &mut self,
+        conversation: &Conversation,
+        item_id: &str,
+        text: &str,
+        is_spoken: bool,
+        view: View,
+    ) -> bool {
+        let was_listened_for = is_spoken && {
+            self.overhear(text);
+            self.end_turn()
+        };
+        // A pause may have cut the request in two.
+        let question = conversation.question(Some(item_id));
+        let joined = question.first().map(|earlier| format!("{} {text}", conversation.words(earlier)));
+        let is_request = self.heed(item_id, text, is_spoken, view)
+            || joined
+                .filter(|_| !self.has_taken(question.first()) && !self.has_taken(Some(&item_id.into())))
+                .is_some_and(|joined| self.heed(item_id, &joined, is_spoken, view));
+        // While a request stands, most of what the microphone picks up is the scene's own talk.
+        is_request || !(was_listened_for || self.is_active(view)) || is_addressed(text)
+    }
+
+    /// The words for the item `reply`, if it answers a request.
+    pub fn acknowledgement(&self, conversation: &Conversation, reply: &str) -> Option<&'static str> {
+        let (item_id, words) = self.acknowledgement.as_ref()?;
+        let question = conversation.question(Some(reply));
+        // Talk in the room may have followed the request, but no other question.
+        let later = question.iter().position(|id| id == item_id).map(|place| &question[..place])?;
+        (!later.iter().any(|id| is_addressed(&conversation.words(id)))).then_some(*words)
+    }
+
+    pub fn poll_remark(&mut self) -> Option<String> {
+        self.remarks.pop_front()
+    }
+
+    /// A remark that was not said after all is the next.
+    pub fn put_back(&mut self, remark: String) {
+        self.remarks.push_front(remark);
+    }
+
     /// Whether it is attending to a scene, whose talk is then not meant for it.
-    pub fn is_active(&self, view: View) -> bool {
+    fn is_active(&self, view: View) -> bool {
         self.is_listening() || (view == View::Video && self.needs_frames())
     }
 
@@ -83,7 +124,7 @@ impl Watch {
     }
 
     /// Takes up any request in a user's words, and says whether there was one.
-    pub fn heed(&mut self, item_id: &str, text: &str, is_spoken: bool, view: View) -> bool {
+    fn heed(&mut self, item_id: &str, text: &str, is_spoken: bool, view: View) -> bool {
         // What may have been only a question lapses if the talk moves on before a camera does.
         self.alerts.retain(|standing| !standing.alert.may_be_a_question || view == View::Video);
         self.alerts.iter_mut().for_each(|standing| standing.alert.may_be_a_question = false);
@@ -123,7 +164,7 @@ impl Watch {
     }
 
     /// Whether this item has made a request of its own.
-    pub fn has_taken(&self, item_id: Option<&String>) -> bool {
+    fn has_taken(&self, item_id: Option<&String>) -> bool {
         let acknowledged = self.acknowledgement.iter().map(|(id, _)| id);
         self.alerts.iter().map(|standing| &standing.item_id).chain(acknowledged).any(|id| Some(id) == item_id)
     }
@@ -172,7 +213,7 @@ impl Watch {
     }
 
     /// Says whether the turn held a word that was being listened for.
-    pub fn end_turn(&mut self) -> bool {
+    fn end_turn(&mut self) -> bool {
         self.alerts.iter_mut().for_each(|standing| standing.is_told = false);
         std::mem::take(&mut self.has_overheard)
     }
@@ -222,15 +263,12 @@ impl Watch {
             }
             _ => return,
         };
-        self.asking = Some(Asking { job: jobs.submit(job), frame: still.number, item_id, caption: String::new() });
+        jobs.submit(Owner::Watch, job);
+        self.asking = Some(Asking { frame: still.number, item_id, caption: String::new() });
     }
 
     pub fn would_describe(&self, still: &Still) -> bool {
         self.narration.as_ref().is_some_and(|(_, narration)| narration.wants(&still.thumbnail))
-    }
-
-    pub fn job(&self) -> Option<JobId> {
-        self.asking.as_ref().map(|asking| asking.job)
     }
 
     /// Whether a frame up to this number is being asked about, or a remark is waiting.

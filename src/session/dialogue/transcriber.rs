@@ -1,0 +1,337 @@
+//! Partial and final transcripts of the caller's speech.
+//!
+//! A turn is drafted at every pause, in case that is its end, and a long one is transcribed piece by piece.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::audio_input::AudioInput;
+use super::context::Context;
+use crate::engine::{Completion, Job, JobId, Message, Report, Role, Transcript, Urgency, Utterance};
+use crate::media::Vad;
+use crate::protocol::{Code, Eagerness, Event};
+use crate::session::conversation::spoken;
+use crate::session::input::SAMPLES_PER_MS;
+use crate::session::jobs::{Owner, failure};
+use crate::session::settings::language;
+use crate::session::turns::{DRAFT_PAUSE, EXPECTED_WORDS, has_words, patience_ms};
+
+/// With this many turns waiting to be transcribed, further input waits too.
+const MAX_AWAITED: usize = 4;
+/// A draft this long is kept when the caller goes on, if the pause was long enough to lie between two phrases.
+const SHORTEST_PIECE: u64 = 8000 * SAMPLES_PER_MS;
+const PIECE_PAUSE: u64 = 256 * SAMPLES_PER_MS;
+/// Whisper invents words for a piece that is mostly silence, and for a breath that is all that follows one.
+const PIECE_VOICE: u64 = 3000 * SAMPLES_PER_MS;
+const SEQUEL_VOICE: u64 = 400 * SAMPLES_PER_MS;
+/// 25 dB. Sound after a draft that is this far below its loudest frame is taken to hold no words.
+const QUIET: f32 = 1.0 / 300.0;
+
+#[derive(Default)]
+pub struct Transcriber {
+    /// Of a sound over a reply.
+    check: Option<JobId>,
+    draft: Option<Draft>,
+    pieces: Vec<Piece>,
+    awaited: Vec<Awaited>,
+    /// The language of the last turn, since a word or two is too little to tell it from.
+    language: Option<String>,
+    events: VecDeque<TranscriptEvent>,
+}
+
+pub enum TranscriptEvent {
+    /// The first words of a sound over a reply, unless they could not be heard.
+    Checked(Option<Transcript>),
+    /// The turn's words up to a pause.
+    Partial(String),
+    /// Call [`Transcriber::weigh`] with the reply that would follow these words.
+    NeedsWeighing(Message),
+    /// How long the pause may last, and the words that the turn will have if it does.
+    Weighed {
+        patience_ms: u64,
+        words: Option<Message>,
+    },
+    /// The turn will not end with the words of the last pause.
+    Outdated,
+    Final(Destination, Transcript),
+}
+
+/// The part of an item that a transcript is for.
+pub struct Destination {
+    pub item_id: String,
+    pub index: usize,
+    pub audio_ms: u64,
+    /// If it holds words, they are owed a reply from this moment.
+    pub answer: Option<Instant>,
+}
+
+struct Awaited {
+    job: JobId,
+    /// The words of a long turn's earlier pieces.
+    earlier: Transcript,
+    destination: Destination,
+}
+
+struct Piece {
+    /// With the words of the pieces before it.
+    transcript: Transcript,
+    end: u64,
+    /// The turn's voice up to its end.
+    voiced: u64,
+}
+
+struct Draft {
+    /// Its transcription, and after that the weighing of its words.
+    job: JobId,
+    span: Range<u64>,
+    voiced: u64,
+    transcript: Option<Transcript>,
+    is_speculative: bool,
+    /// The caller has gone on, and it is to be kept.
+    is_piece: bool,
+}
+
+impl Transcriber {
+    pub fn check(&mut self, cx: &mut Context, audio: &AudioInput, span: Range<u64>) {
+        let language = language(&cx.settings).or(self.language.clone());
+        let prompt = language.as_ref().is_none_or(|code| code == "en").then(|| EXPECTED_WORDS.into());
+        let glimpse = Utterance { samples: audio.samples(span).collect(), language, prompt, is_glimpse: true };
+        self.check = Some(cx.jobs.submit(Owner::Transcriber, Job::Hear(glimpse)));
+    }
+
+    pub fn handle_pause(&mut self, cx: &mut Context, audio: &AudioInput, turn: Range<u64>) {
+        self.drop_draft(cx);
+        let (span, utterance) = self.rest_of(cx, audio, turn);
+        let job = cx.jobs.submit(Owner::Transcriber, Job::Speculative(Job::Hear(utterance).into()));
+        let voiced = audio.voiced();
+        self.draft = Some(Draft { job, span, voiced, transcript: None, is_speculative: true, is_piece: false });
+    }
+
+    /// The caller has gone on after a pause.
+    pub fn handle_resume(&mut self, cx: &mut Context, audio: &AudioInput) {
+        let Some(draft) = &mut self.draft else { return };
+        let pause = (audio.last_voice() + DRAFT_PAUSE).saturating_sub(draft.span.end);
+        let has_voice = draft.voiced >= self.pieces.last().map_or(0, |piece| piece.voiced) + PIECE_VOICE;
+        draft.is_piece = draft.span.end >= draft.span.start + SHORTEST_PIECE && pause >= PIECE_PAUSE && has_voice;
+        match (draft.is_piece, draft.transcript.take()) {
+            (true, None) => return,
+            (true, Some(transcript)) => {
+                self.pieces.push(Piece { transcript, end: draft.span.end, voiced: draft.voiced })
+            }
+            (false, _) => {}
+        }
+        self.drop_draft(cx);
+        self.events.push_back(TranscriptEvent::Outdated);
+    }
+
+    pub fn handle_turn_end(&mut self, cx: &mut Context, audio: &AudioInput, turn: Range<u64>, to: Destination) {
+        if let Some(words) = audio.known_words() {
+            self.abandon_turn(cx);
+            return self.complete(to, Transcript { text: words.into(), ..Transcript::default() });
+        }
+        if !self.draft.as_ref().is_some_and(|draft| draft.is_all_of(cx, audio, &turn)) {
+            self.drop_draft(cx);
+        }
+        self.hasten_draft(cx);
+        match self.draft.take() {
+            Some(Draft { job, transcript: Some(transcript), .. }) => {
+                cx.jobs.cancel(job);
+                self.complete(to, transcript);
+            }
+            draft => {
+                let job = draft.map(|draft| draft.job).unwrap_or_else(|| {
+                    let (_, rest) = self.rest_of(cx, audio, turn);
+                    cx.jobs.submit(Owner::Transcriber, Job::Hear(rest))
+                });
+                self.awaited.push(Awaited { job, earlier: self.settled_words(), destination: to });
+            }
+        }
+        self.pieces.clear();
+        self.drop_check(cx);
+    }
+
+    /// Audio that came in an item.
+    pub fn handle_recording(&mut self, cx: &mut Context, samples: Arc<[f32]>, destination: Destination) {
+        let job = cx.jobs.submit(Owner::Transcriber, Job::Upload(utterance(cx, samples)));
+        self.awaited.push(Awaited { job, earlier: Transcript::default(), destination });
+    }
+
+    pub fn handle_report(&mut self, cx: &mut Context, job: JobId, report: Report) {
+        if self.check.take_if(|check| *check == job).is_some() {
+            let heard = if let Report::Heard(transcript) = report { Some(transcript) } else { None };
+            self.events.push_back(TranscriptEvent::Checked(heard));
+        } else if let Some(draft) = self.draft.take_if(|draft| draft.job == job) {
+            self.handle_draft(cx, draft, report);
+        } else if let Some(index) = self.awaited.iter().position(|awaited| awaited.job == job) {
+            let Awaited { earlier, destination, .. } = self.awaited.remove(index);
+            match report {
+                Report::Heard(transcript) => self.complete(destination, join(earlier, transcript)),
+                report => report_failure(cx, destination, report),
+            }
+        }
+    }
+
+    /// The result of a draft, or of weighing it. A failure is a verdict too, or the turn would hang.
+    fn handle_draft(&mut self, cx: &Context, mut draft: Draft, report: Report) {
+        let semantic = cx.settings.turn_detection.and_then(|detection| detection.semantic);
+        let ending = match report {
+            Report::Heard(transcript) => {
+                let transcript = join(self.settled_words(), transcript);
+                if draft.is_piece {
+                    return self.pieces.push(Piece { transcript, end: draft.span.end, voiced: draft.voiced });
+                }
+                let text = draft.transcript.insert(transcript).text.clone();
+                if cx.ends_turns() {
+                    self.events.push_back(TranscriptEvent::Partial(text.clone()));
+                }
+                if semantic.is_some() && has_words(&text) && cx.capabilities.thinks_here() {
+                    self.draft = Some(draft);
+                    return self.events.push_back(TranscriptEvent::NeedsWeighing(Message::new(Role::User, text)));
+                }
+                None
+            }
+            Report::TurnEnd(probability) => Some(probability),
+            _ => None,
+        };
+        let text = draft.transcript.as_ref().map_or("", |transcript| &transcript.text);
+        let patience = patience_ms(text, ending, semantic.unwrap_or(Eagerness::Auto));
+        tracing::debug!(ending, patience, "weighed a pause");
+        let heard = draft.transcript.as_ref().filter(|_| has_words(text));
+        let words = heard.map(|Transcript { text, sounds, .. }| spoken(Role::User, text, sounds));
+        self.events.push_back(TranscriptEvent::Weighed { patience_ms: patience, words });
+        self.draft = draft.transcript.is_some().then_some(Draft { is_speculative: false, ..draft });
+    }
+
+    /// Asks the thinker whether the draft is a finished turn.
+    pub fn weigh(&mut self, cx: &mut Context, reply: Completion) {
+        let Some(draft) = &mut self.draft else { return };
+        let job = Job::WeighTurnEnd(reply);
+        let job = if draft.is_speculative { Job::Speculative(job.into()) } else { job };
+        draft.job = cx.jobs.submit(Owner::Transcriber, job);
+    }
+
+    pub fn poll_event(&mut self) -> Option<TranscriptEvent> {
+        self.events.pop_front()
+    }
+
+    /// The turn cannot go on without it.
+    pub fn hasten_draft(&mut self, cx: &mut Context) {
+        if let Some(draft) = self.draft.as_mut().filter(|draft| draft.is_speculative) {
+            draft.is_speculative = false;
+            cx.jobs.hasten(draft.job, Urgency::Awaited);
+        }
+    }
+
+    /// Drops all work on the audio that is not a turn yet.
+    pub fn abandon_turn(&mut self, cx: &mut Context) {
+        self.drop_drafts(cx);
+        self.drop_check(cx);
+    }
+
+    pub fn drop_drafts(&mut self, cx: &mut Context) {
+        self.drop_draft(cx);
+        self.pieces.clear();
+        self.events.push_back(TranscriptEvent::Outdated);
+    }
+
+    /// The transcripts on their way are to get no reply. Says whether any was to.
+    pub fn waive_replies(&mut self) -> bool {
+        self.awaited.iter_mut().filter_map(|awaited| awaited.destination.answer.take()).count() > 0
+    }
+
+    /// Whether an item is waiting for its words.
+    pub fn is_transcribing(&self) -> bool {
+        !self.awaited.is_empty()
+    }
+
+    /// The same, for the jobs up to this one.
+    pub fn is_transcribing_up_to(&self, job: JobId) -> bool {
+        self.awaited.iter().any(|awaited| awaited.job <= job)
+    }
+
+    pub fn has_room(&self, cx: &Context) -> bool {
+        !cx.jobs.hearing_is_refused() && self.awaited.len() < MAX_AWAITED
+    }
+
+    /// Later audio waits for a piece, since the next is transcribed as its continuation.
+    pub fn awaits_piece(&self) -> bool {
+        self.draft.as_ref().is_some_and(|draft| draft.is_piece)
+    }
+
+    fn complete(&mut self, destination: Destination, mut transcript: Transcript) {
+        if !has_words(&transcript.text) {
+            transcript.text.clear();
+        }
+        if transcript.text.split_whitespace().nth(2).is_some() && !transcript.language.is_empty() {
+            self.language = Some(transcript.language.clone());
+        }
+        self.events.push_back(TranscriptEvent::Final(destination, transcript));
+    }
+
+    /// The part of a turn that is not settled yet.
+    fn rest_of(&mut self, cx: &Context, audio: &AudioInput, turn: Range<u64>) -> (Range<u64>, Utterance) {
+        self.pieces.pop_if(|piece| audio.voiced() < piece.voiced + SEQUEL_VOICE);
+        let span = self.pieces.last().map_or(turn.start, |piece| piece.end)..turn.end;
+        let mut rest = utterance(cx, audio.samples(span.clone()).collect());
+        if let Some(Piece { transcript: earlier, .. }) = self.pieces.last() {
+            let is_telling = earlier.text.split_whitespace().count() > 2;
+            rest.language = rest.language.or(is_telling.then(|| earlier.language.clone()));
+            rest.prompt = Some(format!("{} {}", rest.prompt.unwrap_or_default(), earlier.text));
+        }
+        (span, rest)
+    }
+
+    fn settled_words(&self) -> Transcript {
+        self.pieces.last().map(|piece| piece.transcript.clone()).unwrap_or_default()
+    }
+
+    fn drop_draft(&mut self, cx: &mut Context) {
+        if let Some(draft) = self.draft.take() {
+            cx.jobs.cancel(draft.job);
+        }
+    }
+
+    fn drop_check(&mut self, cx: &mut Context) {
+        if let Some(job) = self.check.take() {
+            cx.jobs.cancel(job);
+        }
+    }
+}
+
+impl Draft {
+    /// A caller who commits means all of the turn, whatever the detector made of its end.
+    fn is_all_of(&self, cx: &Context, audio: &AudioInput, turn: &Range<u64>) -> bool {
+        let loudest = |span: Range<u64>| {
+            let frame = |start: u64| audio.samples(start..span.end.min(start + Vad::FRAME as u64));
+            let power = |start: u64| frame(start).map(|sample| sample * sample).sum::<f32>();
+            span.clone().step_by(Vad::FRAME).map(power).fold(0.0, f32::max)
+        };
+        let is_vouched_for = cx.ends_turns() && audio.last_voice() <= self.span.end;
+        !self.is_piece && (is_vouched_for || loudest(self.span.end..turn.end) < QUIET * loudest(self.span.clone()))
+    }
+}
+
+fn utterance(cx: &Context, samples: Arc<[f32]>) -> Utterance {
+    let prompt = cx.settings.transcription.as_ref().and_then(|transcription| transcription.prompt.clone());
+    Utterance { samples, language: language(&cx.settings), prompt, is_glimpse: false }
+}
+
+fn join(Transcript { text: earlier, sounds, .. }: Transcript, later: Transcript) -> Transcript {
+    let text = if has_words(&later.text) { format!("{earlier} {}", later.text).trim().into() } else { earlier };
+    // A turn is heard whole or not at all.
+    let sounds = if later.sounds.is_empty() { Vec::new() } else { [sounds, later.sounds].concat() };
+    Transcript { text, sounds, ..later }
+}
+
+fn report_failure(cx: &mut Context, Destination { item_id, index, .. }: Destination, report: Report) {
+    let Some(error) = failure(report) else { return };
+    // Clients look for a refusal among the errors.
+    if error.code == Code::ServerFull || !cx.reports_transcripts() {
+        cx.emit(error.clone());
+    }
+    if cx.reports_transcripts() {
+        cx.emit(Event::TranscriptionFailed { item_id, content_index: index as u32, error });
+    }
+}
