@@ -2,12 +2,11 @@
 
 use std::collections::HashMap;
 
-use fastrand::Rng;
-
 use super::*;
 use crate::session::journal::Journal;
 
-const SCHEDULES: u64 = 10_000;
+/// `ANTIPHON_TEST_SCHEDULES` sets another number.
+const SCHEDULES: usize = 10_000;
 
 /// A client that loses its socket now and then, and resumes.
 struct Client {
@@ -72,16 +71,18 @@ fn command(random: &mut Rng, world: &World) -> Command {
     }
 }
 
-/// Plays one schedule, checks it, and gives its events. `cuts` decides only where packets end.
-fn play(seed: u64, cuts: &mut Rng) -> Vec<(Event, Stamp)> {
+/// Plays one schedule, checks it, and gives its events. `cuts` decides only where packets end, and `delays` when
+/// messages arrive.
+fn play(seed: u64, cuts: &mut Rng, delays: Option<Rng>) -> Vec<(Event, Stamp)> {
     // The session's ids come from this thread's generator.
     fastrand::seed(seed);
     let random = &mut Rng::with_seed(!seed);
     let mut world = World::new(settings(random));
+    (world.delays, world.obeys_orders) = (delays, true);
     let config = config::Session { journal_s: u32::MAX.try_into().unwrap(), ..Default::default() };
     let mut client = Client { journal: Journal::new(&config), journaled: 0, is_attached: true, received: Vec::new() };
     let (mut stream, mut clears) = (Vec::new(), Vec::new());
-    for _ in 0..random.usize(5..30) {
+    for step in 0..random.usize(5..30) {
         world.words = ["", "Mm-hmm.", "Wait.", "Tell me more."][random.usize(..4)];
         (world.is_full, world.is_broken) = (random.u8(..10) == 0, random.u8(..30) == 0);
         match random.u8(..20) {
@@ -107,7 +108,7 @@ fn play(seed: u64, cuts: &mut Rng) -> Vec<(Event, Stamp)> {
                 if matches!(command, Command::BargeIn | Command::CancelInput | Command::ClearInput) {
                     clears.push(stream.len() as u64);
                 }
-                world.send(command);
+                world.request(Request { event_id: Some(step.to_string()), command });
             }
             12..17 => world.deliver(random.usize(1..8)),
             17..19 => world.wait(random.u64(..3000)),
@@ -119,7 +120,7 @@ fn play(seed: u64, cuts: &mut Rng) -> Vec<(Event, Stamp)> {
             client.journal.acknowledge(client.received.len() as u64).unwrap();
         }
     }
-    (world.is_full, world.is_broken) = (false, false);
+    (world.is_full, world.is_broken, world.delays) = (false, false, None);
     world.send(commit());
     for _ in 0..3 {
         world.finish_jobs();
@@ -130,7 +131,22 @@ fn play(seed: u64, cuts: &mut Rng) -> Vec<(Event, Stamp)> {
     assert!(client.received.into_iter().eq(0..world.events.len()), "an event was lost or repeated");
     check_samples(&world, &stream, &clears);
     check_responses(&world);
-    world.events
+    check_order(&world);
+    let events = std::mem::take(&mut world.events);
+    // Long enough for a speculation to expire.
+    world.wait(6000);
+    let is_reply = |progress: &Progress| matches!(progress.report, Report::Finished(_));
+    assert!(!world.held.iter().any(is_reply), "a speculative reply was neither hastened nor cancelled");
+    events
+}
+
+/// Commands took effect in the order that they were sent, going by those that failed.
+fn check_order(world: &World) {
+    let failed = world.events.iter().filter_map(|(event, _)| match event {
+        Event::Error(Error { event_id: Some(step), .. }) => step.parse::<usize>().ok(),
+        _ => None,
+    });
+    assert!(failed.is_sorted(), "a command overtook another");
 }
 
 /// The session got every sample once and in order, except for what a clear dropped.
@@ -189,16 +205,32 @@ fn check_responses(world: &World) {
     );
 }
 
+/// Plays a schedule in three ways, and says whether it cut a reply and whether a transcription failed.
+fn check_schedule(seed: u64) -> [bool; 2] {
+    let cuts = |number: u64| Rng::with_seed(seed * 4 + number);
+    let plays = std::panic::catch_unwind(|| {
+        play(seed, &mut cuts(0), Some(cuts(3)));
+        [1, 2].map(|number| play(seed, &mut cuts(number), None))
+    });
+    let [first, second] = plays.unwrap_or_else(|_| panic!("schedule {seed} failed"));
+    let difference = first.iter().zip(&second).find(|(first, second)| first != second);
+    assert!(first == second, "schedule {seed} depends on its packets: {difference:?}");
+    [
+        first.iter().any(|(event, _)| matches!(event, Event::ReplyCut { .. })),
+        first.iter().any(|(event, _)| matches!(event, Event::TranscriptionFailed { .. })),
+    ]
+}
+
 #[test]
 fn no_schedule_gives_stale_output_loses_a_sample_or_depends_on_packet_sizes() {
-    let (mut cut, mut failed) = (0, 0);
-    for seed in 0..SCHEDULES {
-        let both = std::panic::catch_unwind(|| [1, 2].map(|cuts| play(seed, &mut Rng::with_seed(seed * 2 + cuts))));
-        let [first, second] = both.unwrap_or_else(|_| panic!("schedule {seed} failed"));
-        let difference = first.iter().zip(&second).find(|(first, second)| first != second);
-        assert!(first == second, "schedule {seed} depends on its packets: {difference:?}");
-        cut += usize::from(first.iter().any(|(event, _)| matches!(event, Event::ReplyCut { .. })));
-        failed += usize::from(first.iter().any(|(event, _)| matches!(event, Event::TranscriptionFailed { .. })));
-    }
-    assert!(cut > 500 && failed > 50, "the schedules are too tame: {cut} cuts, {failed} failures");
+    let count = std::env::var("ANTIPHON_TEST_SCHEDULES").map_or(SCHEDULES, |count| count.parse().unwrap());
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let outcomes: Vec<[bool; 2]> = std::thread::scope(|scope| {
+        let share =
+            |first| move || Vec::from_iter((first..count).step_by(threads).map(|seed| check_schedule(seed as u64)));
+        let shares = Vec::from_iter((0..threads).map(|first| scope.spawn(share(first))));
+        shares.into_iter().flat_map(|share| share.join().unwrap()).collect()
+    });
+    let [cut, failed] = [0, 1].map(|kind| outcomes.iter().filter(|outcome| outcome[kind]).count());
+    assert!(cut > count / 20 && failed > count / 200, "the schedules are too tame: {cut} cuts, {failed} failures");
 }

@@ -19,10 +19,12 @@ use std::collections::VecDeque;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
+use fastrand::Rng;
+
 use super::buffer::Intake;
 use super::dialogue::Dialogue;
 use super::input::{Input, Receipt, Unit};
-use super::jobs::Order;
+use super::jobs::{Order, without_cancelled};
 use super::output::Encoder;
 use crate::config;
 use crate::engine::{self, Capabilities, Clause, Embeddings, Job, JobId, Progress, Report, Transcript, Voice};
@@ -59,17 +61,37 @@ fn duplex(mode: Mode) -> Settings {
     Settings { mode, input_format: openai().input_format, ..wire.default_settings() }
 }
 
+#[derive(Clone, Copy)]
+enum Mailbox {
+    Engine,
+    Buffer,
+    Session,
+}
+
+const MAILBOXES: [Mailbox; 3] = [Mailbox::Engine, Mailbox::Buffer, Mailbox::Session];
+
 struct World {
     intake: Intake,
     dialogue: Dialogue,
     encoder: Encoder,
     now: Instant,
     events: Vec<(Event, Stamp)>,
+    /// The messages on their way to the session, to the buffer and to the engine.
+    inputs: VecDeque<Input>,
+    receipts: VecDeque<Receipt>,
+    orders: VecDeque<Order>,
+    /// If set, it picks which few of those arrive after each step. Otherwise they all do.
+    delays: Option<Rng>,
     /// The units that the session has taken.
     taken: Vec<Unit>,
-    /// Every job that the engine has accepted, and the reports on their way. A cancel recalls none of them.
+    /// Every job that the engine has accepted, and the reports on their way.
     jobs: Vec<Job>,
     reports: VecDeque<Progress>,
+    /// If set, a speculative job waits to be hastened, and a cancel stops a job. Otherwise every job runs at once to
+    /// its end, which is the worst case for late results.
+    obeys_orders: bool,
+    /// The reports that speculative jobs will make once they are hastened.
+    held: Vec<Progress>,
     thumbnails: VecDeque<Picture>,
     /// What the engine will hear in any audio.
     words: &'static str,
@@ -100,9 +122,15 @@ impl World {
             encoder: Encoder::default(),
             now,
             events: Vec::new(),
+            inputs: VecDeque::new(),
+            receipts: VecDeque::new(),
+            orders: VecDeque::new(),
+            delays: None,
             taken: Vec::new(),
             jobs: Vec::new(),
             reports: VecDeque::new(),
+            obeys_orders: false,
+            held: Vec::new(),
             thumbnails: VecDeque::new(),
             words: "Tell me more.",
             is_full: false,
@@ -111,9 +139,12 @@ impl World {
     }
 
     fn send(&mut self, command: Command) {
-        if let Some(passing) = self.intake.push(Request { event_id: None, command }, self.now) {
-            self.dialogue.handle_input(passing, self.now);
-        }
+        self.request(Request { event_id: None, command });
+    }
+
+    fn request(&mut self, request: Request) {
+        self.inputs.extend(self.intake.push(request, self.now));
+        self.inputs.extend(self.intake.next(self.now));
         self.pump();
     }
 
@@ -121,43 +152,80 @@ impl World {
         self.send(Command::Append(Append { audio: Encoding::F32.encode(samples), ..Append::default() }));
     }
 
-    /// Passes messages between the two machines until neither has any.
+    /// Passes on all of the messages that are on their way or, if there are delays, a random few.
     fn pump(&mut self) {
-        let mut offered = Vec::new();
-        loop {
-            while let Some((emitted, stamp)) = self.dialogue.poll_emitted() {
-                self.events.extend(self.encoder.encode(emitted).map(|event| (event, stamp)));
-            }
-            let orders = self.dialogue.poll_orders();
-            let had_orders = !orders.is_empty();
-            for order in orders {
-                match order {
-                    Order::Submit(id, job) => self.run(id, job),
-                    Order::Thumbnail(picture) => self.thumbnails.push_back(picture),
-                    Order::Decode(picture, framing) => self.dialogue.handle_decoded(picture.framed(framing), self.now),
-                    Order::Shrink(picture, side) => self.dialogue.handle_shrunk(picture.shrunk(side), self.now),
-                    Order::Hasten(..) | Order::Cancel(_) => {}
-                }
-            }
-            if had_orders {
-                continue;
-            }
-            while let Some(receipt) = self.dialogue.poll_receipt() {
-                if let Receipt::Taken(count) = receipt {
-                    self.taken.extend(offered.drain(..).take(count));
-                }
-                self.intake.receive(receipt);
-            }
-            let Some(input) = self.intake.next(self.now) else { return };
-            if let Input::Units(units) = &input {
-                offered.clone_from(units);
-            }
-            self.dialogue.handle_input(input, self.now);
+        let Some(random) = &mut self.delays else { return self.drain() };
+        let mailboxes = Vec::from_iter((0..random.usize(..8)).map(|_| MAILBOXES[random.usize(..3)]));
+        self.flush();
+        for mailbox in mailboxes {
+            self.step(mailbox);
         }
     }
 
+    fn drain(&mut self) {
+        self.flush();
+        while MAILBOXES.into_iter().any(|mailbox| self.step(mailbox)) {}
+    }
+
+    /// Has a mailbox's owner handle its next message, and says whether there was one.
+    fn step(&mut self, mailbox: Mailbox) -> bool {
+        match mailbox {
+            Mailbox::Engine => {
+                let Some(order) = self.orders.pop_front() else { return false };
+                self.carry_out(order);
+            }
+            Mailbox::Buffer => {
+                let Some(receipt) = self.receipts.pop_front() else { return false };
+                self.intake.receive(receipt);
+                self.inputs.extend(self.intake.next(self.now));
+            }
+            Mailbox::Session => {
+                let Some(input) = self.inputs.pop_front() else { return false };
+                let (offered, known) =
+                    (if let Input::Units(units) = &input { units.clone() } else { Vec::new() }, self.receipts.len());
+                self.dialogue.handle_input(input, self.now);
+                self.flush();
+                for receipt in self.receipts.range(known..) {
+                    if let Receipt::Taken(count) = *receipt {
+                        self.taken.extend_from_slice(&offered[..count]);
+                    }
+                }
+            }
+        }
+        true
+    }
+
+    /// Sends what the session has decided, as its actor does.
+    fn flush(&mut self) {
+        while let Some((emitted, stamp)) = self.dialogue.poll_emitted() {
+            self.events.extend(self.encoder.encode(emitted).map(|event| (event, stamp)));
+        }
+        // Which jobs this leaves out depends on where packets end, and with no delays nothing may.
+        let orders = self.dialogue.poll_orders();
+        self.orders.extend(if self.delays.is_some() { without_cancelled(orders) } else { orders });
+        self.receipts.extend(std::iter::from_fn(|| self.dialogue.poll_receipt()));
+    }
+
+    fn carry_out(&mut self, order: Order) {
+        match order {
+            Order::Submit(id, job) => self.run(id, job),
+            Order::Hasten(id, _) => self.reports.extend(self.held.extract_if(.., |progress| progress.job == id)),
+            Order::Cancel(id) if self.obeys_orders => {
+                // Up to two of its reports were on their way already.
+                let mut sent = 0..id.0 % 3;
+                self.reports.retain(|progress| progress.job != id || sent.next().is_some());
+                self.held.retain(|progress| progress.job != id);
+            }
+            Order::Cancel(_) => {}
+            Order::Thumbnail(picture) => self.thumbnails.push_back(picture),
+            Order::Decode(picture, framing) => self.dialogue.handle_decoded(picture.framed(framing), self.now),
+            Order::Shrink(picture, side) => self.dialogue.handle_shrunk(picture.shrunk(side), self.now),
+        }
+        self.flush();
+    }
+
     fn run(&mut self, id: JobId, job: Job) {
-        let job = if let Job::Speculative(job) = job { *job } else { job };
+        let (job, is_speculative) = if let Job::Speculative(job) = job { (*job, true) } else { (job, false) };
         let mut reports = vec![if self.is_full { Report::Refused(engine::Stage::Hearing) } else { Report::Accepted }];
         match &job {
             _ if self.is_full => {}
@@ -194,8 +262,17 @@ impl World {
                 ]);
             }
         }
+        let unheld = match job {
+            _ if !is_speculative || !self.obeys_orders || self.is_broken => usize::MAX,
+            // Some find the engine busy, and yield for as long as they may.
+            _ if id.0.is_multiple_of(4) => 1,
+            Job::Reply(_) => reports.len().saturating_sub(1).clamp(1, 3),
+            _ => usize::MAX,
+        };
         self.jobs.extend((!self.is_full).then_some(job));
-        self.reports.extend(reports.into_iter().map(|report| Progress { job: id, report }));
+        let mut reports = reports.into_iter().map(|report| Progress { job: id, report });
+        self.reports.extend(reports.by_ref().take(unheld));
+        self.held.extend(reports);
     }
 
     fn deliver(&mut self, count: usize) {
@@ -221,7 +298,8 @@ impl World {
         {
             self.now = self.now.max(due);
             self.dialogue.handle_timeout(self.now);
-            self.pump();
+            self.inputs.extend(self.intake.next(self.now));
+            self.drain();
         }
         self.now = until;
     }
