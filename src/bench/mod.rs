@@ -1,10 +1,8 @@
 //! Drivers that measure any Realtime server. They use only the wire.
 
-pub mod folder;
 pub mod latency;
 pub mod load;
 mod script;
-mod sounds;
 pub mod turns;
 
 use std::fmt;

@@ -72,3 +72,21 @@ pub const BACKCHANNELS: [&str; 9] =
 
 /// Asks for a reply that is long enough to talk over.
 pub const STORY: &str = "Describe, in five long sentences, what happens on a farm during one year.";
+
+/// Asks for a reply that ends in a question, which one of the answers is said over.
+pub const OFFER_REQUEST: &str = "Repeat exactly: There is a table for two at seven o'clock. Shall I book it for you?";
+pub const ANSWERS: [&str; 5] = ["Yes.", "Yeah.", "Okay.", "Sure.", "Uh-huh."];
+
+pub const DIGITS: [&str; 10] =
+    ["Zero.", "One.", "Two.", "Three.", "Four.", "Five.", "Six.", "Seven.", "Eight.", "Nine."];
+
+/// The question is typed, and a correction is spoken at once.
+pub const MISTAKEN_QUESTION: &str = "What is the capital of France?";
+pub const CORRECTIONS: [&str; 3] = [
+    "No, what is the capital of Italy?",
+    "Sorry, I meant the capital of Italy.",
+    "Actually, tell me the capital of Italy.",
+];
+pub const CORRECTED_ANSWER: &str = "Rome";
+
+pub const TRANSCRIPTION_PROMPT: &str = "A call to a dental clinic about an appointment for a crown.";

@@ -6,7 +6,8 @@ use std::time::Instant;
 use anyhow::Result;
 use serde_json::Value;
 
-use super::{Connection, RATE, delta_samples, length};
+use super::line::{Codec, Line};
+use super::{Connection, RATE, Server, delta_bytes, length};
 
 /// 20 ms.
 pub const PACKET: usize = RATE as usize / 50;
@@ -14,6 +15,7 @@ pub const PACKET: usize = RATE as usize / 50;
 /// Times are positions on the call's timeline, in samples.
 pub struct Call {
     pub connection: Connection,
+    codec: Codec,
     start: Instant,
     /// All that the speaker has played, silence included.
     pub played: Vec<f32>,
@@ -21,12 +23,13 @@ pub struct Call {
     pub replies: Vec<Reply>,
     /// When the server ended a turn of the caller's.
     pub turn_ends: Vec<usize>,
+    pub transcripts: Vec<String>,
 }
 
 #[derive(Default)]
 pub struct Reply {
     item_id: Value,
-    text: String,
+    pub text: String,
     received: usize,
     played: usize,
     is_cancelled: bool,
@@ -46,19 +49,28 @@ impl Reply {
 }
 
 impl Call {
-    pub fn new(connection: Connection) -> Self {
-        Self {
-            connection,
+    pub async fn open(server: &Server, line: Line, mut session: Value, turn_detection: Value) -> Result<Self> {
+        for direction in ["input", "output"] {
+            session["audio"][direction]["format"] = line.format();
+        }
+        Ok(Self {
+            connection: server.connect(session, turn_detection).await?,
+            codec: Codec::new(line)?,
             start: Instant::now(),
             played: Vec::new(),
             queue: VecDeque::new(),
             replies: Vec::new(),
             turn_ends: Vec::new(),
-        }
+            transcripts: Vec::new(),
+        })
     }
 
     pub fn now(&self) -> usize {
         self.played.len()
+    }
+
+    pub fn unplayed(&self) -> usize {
+        self.queue.len()
     }
 
     pub fn is_playing(&self) -> bool {
@@ -81,7 +93,7 @@ impl Call {
         while let Some(event) = self.connection.receive(self.start + length(self.now())).await? {
             self.handle(&event).await?;
         }
-        self.connection.append(&microphone(&self.played)).await
+        self.connection.append_bytes(&self.codec.encode(&microphone(&self.played))).await
     }
 
     async fn handle(&mut self, event: &Value) -> Result<()> {
@@ -89,11 +101,14 @@ impl Call {
         match (event["type"].as_str().unwrap_or_default(), self.replies.last_mut()) {
             ("response.created", _) => self.replies.push(Reply::default()),
             ("input_audio_buffer.committed", _) => self.turn_ends.push(now),
+            ("conversation.item.input_audio_transcription.completed", _) => {
+                self.transcripts.push(event["transcript"].as_str().unwrap_or_default().into())
+            }
             ("response.output_audio_transcript.delta", Some(reply)) => {
                 reply.text += event["delta"].as_str().unwrap_or_default()
             }
             ("response.output_audio.delta", Some(reply)) if reply.stopped.is_none() => {
-                let samples = delta_samples(event)?;
+                let samples = self.codec.decode(&delta_bytes(event)?)?;
                 (reply.item_id, reply.received) = (event["item_id"].clone(), reply.received + samples.len());
                 self.queue.extend(samples);
             }

@@ -1,6 +1,7 @@
 //! A client for any server that speaks OpenAI's Realtime API.
 
 mod call;
+mod line;
 mod player;
 mod screening;
 mod turn;
@@ -20,6 +21,7 @@ use tokio_tungstenite::{MaybeTlsStream, WebSocketStream};
 use crate::media::{Encoding, Picture};
 use crate::protocol::RANDOM_WEIGHTS;
 pub use call::{Call, PACKET};
+pub use line::Line;
 pub use player::Player;
 pub use screening::{FRAME_RATE, Screening};
 pub use turn::{Answer, check_status};
@@ -97,10 +99,11 @@ impl Connection {
     }
 
     pub async fn append(&mut self, samples: &[f32]) -> Result<()> {
-        self.send(
-            json!({"type": "input_audio_buffer.append", "audio": STANDARD.encode(Encoding::Pcm16.encode(samples))}),
-        )
-        .await
+        self.append_bytes(&Encoding::Pcm16.encode(samples)).await
+    }
+
+    async fn append_bytes(&mut self, audio: &[u8]) -> Result<()> {
+        self.send(json!({"type": "input_audio_buffer.append", "audio": STANDARD.encode(audio)})).await
     }
 
     /// The server may have closed its side already.
@@ -172,8 +175,10 @@ pub fn length(samples: usize) -> Duration {
     Duration::from_secs_f64(samples as f64 / f64::from(RATE))
 }
 
+fn delta_bytes(event: &Value) -> Result<Vec<u8>> {
+    STANDARD.decode(event["delta"].as_str().unwrap_or_default()).context("the server's audio is not base64")
+}
+
 fn delta_samples(event: &Value) -> Result<Vec<f32>> {
-    let bytes =
-        STANDARD.decode(event["delta"].as_str().unwrap_or_default()).context("the server's audio is not base64")?;
-    Ok(Encoding::Pcm16.decode(&bytes)?)
+    Ok(Encoding::Pcm16.decode(&delta_bytes(event)?)?)
 }

@@ -156,6 +156,19 @@ def test_bench_turns_tells_a_stopped_reply_from_one_left_alone(server):
     assert interruption["stop_ms"]["median"] > 0 == interruption["left_alone_rate"]
 
 
+def test_bench_turns_plays_a_telephone_line_and_recordings(server):
+    def play(scenes, *flags):
+        flags = ["--scenes", scenes, "--trials", "1", "--line", "g711", "--json", "--url", server.url, *flags]
+        return json.loads(succeed("bench", "turns", *flags))
+
+    report = play("answer,room-voice,quiet,tone,hold,language,correction", "--callers", "2")
+    assert [scene["right_rate"] for scene in report["scenes"]] == [1] * 7, report["trials"]
+    # A real question is no tone, so these scenes can be failed.
+    report = play("tone,hold", SPEECH / "italy.flac")
+    assert [scene["right_rate"] for scene in report["scenes"]] == [0, 0]
+    assert report["trials"][1]["label"].endswith("italy.flac") and "Italy" in report["trials"][1]["transcripts"][0]
+
+
 def test_bench_turns_writes_outputs_on_the_inputs_timeline(server, tmp_path):
     sample, question = tmp_path / "turn_taking/1", speech("france")
     sample.mkdir(parents=True)

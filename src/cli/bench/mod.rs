@@ -14,10 +14,10 @@ use clap::ValueEnum;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::bench::turns::Scene;
-use crate::bench::{Detection, folder, latency, turns};
-use crate::client::Server;
-use voices::{narrator, questions};
+use crate::bench::turns::{Recording, Scene, folder};
+use crate::bench::{Detection, latency, turns};
+use crate::client::{Line, Server};
+use voices::{narrator, questions, recording};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -36,6 +36,9 @@ pub enum Command {
     },
     /// How any Realtime server deals with pauses, interruptions, backchannels, noise and echo
     Turns {
+        /// Recordings to play in turn, in place of the scenes' own words and sounds
+        #[arg(requires = "scenes")]
+        files: Vec<PathBuf>,
         /// Play only these scenes
         #[arg(long, value_delimiter = ',')]
         scenes: Vec<Scene>,
@@ -45,8 +48,11 @@ pub enum Command {
         /// The turn detection to ask for
         #[arg(long, default_value = "semantic_vad", value_parser = ["semantic_vad", "server_vad"])]
         detection: String,
+        /// How audio travels, in both directions
+        #[arg(long, value_enum, default_value = "pcm")]
+        line: Line,
         /// In place of the scenes, play every input.wav under this folder, and write an output.wav beside it
-        #[arg(long, value_name = "FOLDER", conflicts_with_all = ["scenes", "trials", "seed"])]
+        #[arg(long, value_name = "FOLDER", conflicts_with_all = ["files", "scenes", "trials", "seed"])]
         dataset: Option<PathBuf>,
         /// Chooses the callers' intonation, levels, timing and rooms
         #[arg(long, default_value_t = 1)]
@@ -79,10 +85,13 @@ pub async fn run(command: Command) -> Result<()> {
             let plan = latency::Plan { server: target.server, questions, turns: turns.get(), callers, detection };
             print(&latency::run(&plan).await?, target.json)
         }
-        Command::Turns { scenes, trials, detection, dataset, seed, target } => {
+        Command::Turns { files, scenes, trials, detection, line, dataset, seed, target } => {
             let is_wanted = |scene: &Scene| scenes.is_empty() || scenes.contains(scene);
+            let read = |file: &PathBuf| Ok(Recording { name: file.display().to_string(), samples: recording(file)? });
             let plan = turns::Plan {
                 server: target.server,
+                line,
+                recordings: files.iter().map(read).collect::<Result<_>>()?,
                 turn_detection: json!({"type": detection}),
                 scenes: Scene::value_variants().iter().copied().filter(is_wanted).collect(),
                 trials: trials.get(),

@@ -1,7 +1,7 @@
 //! The callers' speech.
 
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
@@ -20,13 +20,15 @@ pub fn questions(files: &[PathBuf], texts: &[&str]) -> Result<Vec<Vec<f32>>> {
         let mut narrate = narrator(1)?;
         return texts.iter().map(|text| Ok(narrate(text, 0)?.samples)).collect();
     }
-    let read = |file: &PathBuf| {
-        let samples = read_audio(file, RATE)?;
-        let sound = sounding(&samples);
-        ensure!(!sound.is_empty(), "{} is silent", file.display());
-        Ok(samples[sound].into())
-    };
-    files.iter().map(read).collect()
+    files.iter().map(|file| recording(file)).collect()
+}
+
+/// From its first sound to its last.
+pub fn recording(file: &Path) -> Result<Vec<f32>> {
+    let samples = read_audio(file, RATE)?;
+    let sound = sounding(&samples);
+    ensure!(!sound.is_empty(), "{} is silent", file.display());
+    Ok(samples[sound].into())
 }
 
 /// Latencies count from the first or last sound that is within 30 dB of the loudest.

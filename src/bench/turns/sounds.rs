@@ -1,4 +1,4 @@
-//! Synthetic noises, and a room that carries the speaker's sound back to the microphone.
+//! Synthetic noises and tones, and a room that carries the speaker's sound back to the microphone.
 
 use std::f32::consts::TAU;
 
@@ -7,6 +7,9 @@ use fastrand::Rng;
 use crate::client::RATE;
 
 pub const NOISES: [&str; 5] = ["cough", "door", "typing", "rustle", "chime"];
+pub const TONES: [&str; 10] =
+    ["ringback", "tune", "busy", "chords", "dial", "hiss", "british-ringback", "keys", "intercept", "fax"];
+const TONE_S: f32 = 4.0;
 
 pub fn samples(seconds: f32) -> usize {
     (seconds * RATE as f32) as usize
@@ -57,6 +60,55 @@ pub fn noise(name: &str, random: &mut Rng) -> Vec<f32> {
     };
     scale_to_peak(&mut sound, between(random, 0.2, 0.6));
     sound
+}
+
+/// What a telephone line plays when nobody is speaking. The signals are those of ITU-T E.180.
+pub fn tone(name: &str, random: &mut Rng) -> Vec<f32> {
+    let length = samples(TONE_S);
+    let mut sound = Vec::new();
+    let (key, beat, harmonics) = (between(random, 130.0, 440.0), between(random, 0.18, 0.5), random.u8(1..8));
+    while sound.len() < length {
+        let pitch = key * 2_f32.powf(f32::from(random.u8(..15)) / 12.0);
+        let keys = [[697.0, 770.0, 852.0, 941.0][random.usize(..4)], [1209.0, 1336.0, 1477.0][random.usize(..3)]];
+        sound.extend(match name {
+            "ringback" => beep(&[440.0, 480.0], 2.0, 4.0),
+            "busy" => beep(&[480.0, 620.0], 0.5, 0.5),
+            "dial" => beep(&[350.0, 440.0], TONE_S, 0.0),
+            "british-ringback" => [0.2, 2.0].map(|gap| beep(&[400.0, 450.0], 0.4, gap)).concat(),
+            "keys" => beep(&keys, 0.1, 0.15),
+            "intercept" => {
+                [(950.0, 0.0), (1400.0, 0.0), (1800.0, 1.0)].map(|(hz, gap)| beep(&[hz], 0.33, gap)).concat()
+            }
+            "fax" => beep(&[1100.0], 0.5, 3.0),
+            "tune" => note(&[pitch], harmonics, beat),
+            "chords" => note(&[pitch, 1.26 * pitch, 1.5 * pitch], harmonics, 2.0 * beat),
+            _ => (0..length).map(|_| between(random, -1.0, 1.0)).collect(),
+        });
+    }
+    sound.truncate(length);
+    scale_to_peak(&mut sound, between(random, 0.1, 0.4));
+    sound
+}
+
+fn sines(pitches: &[f32], n: usize) -> f32 {
+    pitches.iter().map(|hertz| (TAU * hertz * n as f32 / RATE as f32).sin()).sum()
+}
+
+fn beep(pitches: &[f32], seconds: f32, gap: f32) -> Vec<f32> {
+    (0..samples(seconds)).map(|n| sines(pitches, n)).chain(vec![0.0; samples(gap)]).collect()
+}
+
+fn note(pitches: &[f32], harmonics: u8, seconds: f32) -> Vec<f32> {
+    let sample = |n: usize| {
+        let wave: f32 = (1..=harmonics).map(|k| sines(pitches, n * usize::from(k)) / f32::from(k)).sum();
+        let time = n as f32 / RATE as f32;
+        wave * (-3.0 * time).exp() * (time / 0.01).min(1.0)
+    };
+    (0..samples(seconds)).map(sample).collect()
+}
+
+pub fn power(sound: &[f32]) -> f32 {
+    sound.iter().map(|sample| sample * sample).sum::<f32>() / sound.len() as f32
 }
 
 pub fn scale_to_peak(sound: &mut [f32], peak: f32) {

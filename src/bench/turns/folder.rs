@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 
-use super::turns::Plan;
+use super::Plan;
 use crate::client::{Call, PACKET, RATE};
 use crate::media::{read_audio, wav_bytes};
 
@@ -39,7 +39,7 @@ fn find(folder: &Path, depth: usize, pairs: &mut Vec<(PathBuf, PathBuf)>) -> Res
 
 async fn play(input: &Path, output: &Path, plan: &Plan) -> Result<()> {
     let samples = read_audio(input, RATE)?;
-    let mut call = Call::new(plan.server.connect(json!({}), plan.turn_detection.clone()).await?);
+    let mut call = Call::open(&plan.server, plan.line, json!({}), plan.turn_detection.clone()).await?;
     for packet in samples.chunks(PACKET) {
         let microphone = std::array::from_fn::<_, PACKET, _>(|index| packet.get(index).copied().unwrap_or(0.0));
         call.pass(|_| microphone).await.with_context(|| format!("while playing {}", input.display()))?;
