@@ -8,6 +8,7 @@ import sys
 import accuracy
 import calls
 import evaluation
+import pauses
 import sight
 import stages
 import watch
@@ -34,6 +35,8 @@ if __name__ == "__main__":
             calls.long()
         case ["hearing", folder]:
             accuracy.hearing(folder)
+        case ["pauses", folder]:
+            pauses.run(folder)
         case ["speech"]:
             accuracy.speech()
         case ["frame"]:

@@ -199,6 +199,8 @@ pub struct Capabilities {
     /// The context of a thinker that is on another server. It has no logits to give and no cache to prefill, and it
     /// takes pictures as files.
     pub remote_context: Option<usize>,
+    /// The thinker reads sound itself, in place of a transcript.
+    pub thinker_hears: bool,
     /// The most pictures that one prompt can hold. Zero on a server that does not see.
     pub max_pictures: usize,
     pub framing: Framing,

@@ -149,7 +149,7 @@ impl<B: Backend> Host<B> for Pipeline<'_, B> {
             self.stage(Stage::Hearing, self.config.hearing.mailbox, self.audio_encoders.clone(), |transcript, job| {
                 job.sound.take().map(Item::Unit).into_iter().chain([Item::Report(Report::Heard(transcript))]).collect()
             });
-        let utterance = Utterance { samples: hum(), language: None, prompt: None, is_glimpse: false };
+        let utterance = Utterance { samples: hum(), ..Utterance::default() };
         for place in self.places(Part::Recogniser) {
             let model = Arc::new(load(self.pool.devices.device(place.0))?);
             self.capabilities.languages = model.languages().to_vec();
@@ -166,6 +166,7 @@ impl<B: Backend> Host<B> for Pipeline<'_, B> {
         for place in self.places(Part::AudioEncoder) {
             let model = Arc::new(load(self.pool.devices.device(place.0))?);
             self.audio_encoders.extend(self.pool.start(&spec, place, &model, |_| Ok(vec![hum()]))?);
+            self.capabilities.thinker_hears = true;
         }
         Ok(())
     }

@@ -62,7 +62,7 @@ fn with_engine(test: impl AsyncFnOnce(&Engine)) {
 
 fn question(name: &str, times: usize) -> Utterance {
     let samples = read_audio(&fixture(&format!("speech/{name}.flac")), MODEL_RATE).unwrap().repeat(times).into();
-    Utterance { samples, language: None, prompt: None, is_glimpse: false }
+    Utterance { samples, ..Utterance::default() }
 }
 
 fn steps_of(stage: &str) -> u64 {

@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 use realfft::{RealFftPlanner, RealToComplex};
 
-use super::Vad;
+use super::FRAME;
 
-const HOP: usize = Vad::FRAME;
+const HOP: usize = FRAME;
 const WINDOW: usize = 2 * HOP;
 /// From 190 Hz, where small speakers begin, to 3.2 kHz, where telephones end.
 const FIRST_BIN: usize = 6;

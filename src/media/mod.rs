@@ -9,7 +9,7 @@ mod framing;
 mod mel;
 pub mod picture;
 mod resample;
-mod vad;
+mod spectrum;
 mod video;
 
 use std::path::PathBuf;
@@ -23,11 +23,13 @@ pub use framing::{Framing, Pixels};
 pub use mel::Mel;
 pub use picture::{Picture, PictureError, Thumbnail};
 pub use resample::{RATES, Resampler, resample};
-pub use vad::Vad;
+pub use spectrum::Spectrum;
 pub use video::{read_frames, read_picture};
 
 /// The sample rate that hearing and voice activity detection work at.
 pub const MODEL_RATE: u32 = 16_000;
+/// The samples that voice activity and echo are judged in, at that rate: 16 ms.
+pub const FRAME: usize = 256;
 
 #[derive(Debug, thiserror::Error)]
 pub enum MediaError {

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{Cursor, Read, Seek, SeekFrom};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -78,27 +78,31 @@ struct Survey {
     precision: Cell<Option<Precision>>,
 }
 
+trait Stored: Read + Seek {}
+impl<T: Read + Seek> Stored for T {}
+
 struct Shard {
-    file: File,
+    file: RefCell<Box<dyn Stored>>,
     data_start: u64,
     metadata: Metadata,
 }
 
 impl Shard {
     fn open(path: &Path) -> Result<Self> {
-        let read = || {
-            let mut file = File::open(path)?;
-            let mut length = [0; 8];
-            file.read_exact(&mut length)?;
-            let length = u64::from_le_bytes(length);
-            ensure!(length <= MAX_HEADER_BYTES, "it has no safetensors header");
-            let mut header = vec![0; length as usize];
-            file.read_exact(&mut header)?;
-            let metadata: Metadata = serde_json::from_slice(&header)?;
-            ensure!(file.metadata()?.len() - 8 - length >= metadata.data_len() as u64, "the file is cut short");
-            Ok(Self { file, data_start: 8 + length, metadata })
-        };
-        read().with_context(|| format!("cannot read {}", path.display()))
+        let shard = File::open(path).map_err(Into::into).and_then(Self::new);
+        shard.with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    fn new(mut file: impl Stored + 'static) -> Result<Self> {
+        let mut length = [0; 8];
+        file.read_exact(&mut length)?;
+        let length = u64::from_le_bytes(length);
+        ensure!(length <= MAX_HEADER_BYTES, "it has no safetensors header");
+        let mut header = vec![0; length as usize];
+        file.read_exact(&mut header)?;
+        let metadata: Metadata = serde_json::from_slice(&header)?;
+        ensure!(file.seek(SeekFrom::End(0))? - 8 - length >= metadata.data_len() as u64, "the file is cut short");
+        Ok(Self { file: RefCell::new(Box::new(file)), data_start: 8 + length, metadata })
     }
 }
 
@@ -127,6 +131,13 @@ impl Tensors {
         paths.push(checkpoint.file("config.json")?);
         let weight_cache = checkpoint.weight_cache.as_ref().and_then(|root| WeightCache::new(root, &paths).ok());
         Ok(Self { shards, imitates: None, weight_cache, survey: None })
+    }
+
+    /// A gzipped safetensors file that is built into the binary.
+    pub fn embedded(packed: &[u8]) -> Result<Self> {
+        let mut file = Vec::new();
+        flate2::read::GzDecoder::new(packed).read_to_end(&mut file)?;
+        Ok(Self { shards: vec![Shard::new(Cursor::new(file))?], ..Self::random() })
     }
 
     /// Random weights of whatever shapes are asked for, the same each time.
@@ -196,16 +207,21 @@ impl Tensors {
             "the tensor {name} has the shape {:?}, but the config gives {shape:?}",
             info.shape
         );
+        // Whole numbers come with a scale for each row.
+        let scale = format!("{name}.scale");
+        let is_scaled = info.dtype == Dtype::I8 && self.has(&scale) && !shape.is_empty();
+        let scales = if is_scaled { self.values(&scale, &shape[..1])? } else { Vec::new() };
         let decode: fn(&[u8], &mut Vec<f32>) = match info.dtype {
             Dtype::F32 => |bytes, out| out.extend(bytes.as_chunks().0.iter().map(|b| f32::from_le_bytes(*b))),
             Dtype::F16 => |bytes, out| out.extend(bytes.as_chunks().0.iter().map(|b| f16::from_le_bytes(*b).to_f32())),
             Dtype::BF16 => {
                 |bytes, out| out.extend(bytes.as_chunks().0.iter().map(|b| bf16::from_le_bytes(*b).to_f32()))
             }
+            Dtype::I8 if is_scaled => |bytes, out| out.extend(bytes.iter().map(|b| f32::from(b.cast_signed()))),
             other => bail!("the tensor {name} is {other:?}, and only F32, F16 and BF16 can be loaded"),
         };
         let (start, end) = info.data_offsets;
-        let mut file = &shard.file;
+        let mut file = shard.file.borrow_mut();
         file.seek(SeekFrom::Start(shard.data_start + start as u64))?;
         let mut values = Vec::with_capacity(shape.iter().product());
         let mut buffer = vec![0; 1 << 16];
@@ -213,6 +229,9 @@ impl Tensors {
             let bytes = &mut buffer[..(end - offset).min(1 << 16)];
             file.read_exact(bytes).with_context(|| format!("cannot read the tensor {name}"))?;
             decode(bytes, &mut values);
+        }
+        for (row, scale) in values.chunks_mut(shape.iter().skip(1).product::<usize>().max(1)).zip(scales) {
+            row.iter_mut().for_each(|value| *value *= scale);
         }
         Ok(values)
     }

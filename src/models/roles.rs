@@ -54,16 +54,20 @@ pub trait Talker<B: Backend>: Model<B, Input = Text> {
 /// A talker's codes to sound and the times of its words.
 pub trait Vocoder<B: Backend>: Model<B, Output = Speech> {}
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Utterance {
     /// Mono, at the models' rate of 16 kHz, of any length.
     pub samples: Arc<[f32]>,
     /// One of the recogniser's. `None` takes the configured language, or detects it.
     pub language: Option<String>,
+    /// The language to detect unless another is clear. `None` is English.
+    pub likely_language: Option<String>,
     /// Text that is likely to come before this speech, as a hint for spelling.
     pub prompt: Option<String>,
     /// The first words are enough, and soon is better than exact.
     pub is_glimpse: bool,
+    /// No detector has found speech in it yet, and any part that has none is to give no words.
+    pub needs_vad: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

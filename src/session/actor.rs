@@ -22,6 +22,7 @@ use crate::config;
 use crate::engine::{Progress, SessionHandle};
 use crate::media::{Picture, PictureError};
 use crate::metrics::{Counted, METRICS};
+use crate::models::smart_turn;
 use crate::pool::{self, Priority};
 use crate::protocol::{Code, Command, Error, Event, Expiry, Request, Resume, Stamp};
 
@@ -104,6 +105,13 @@ impl Session {
                 Order::Thumbnail(picture) => self.decode(picture, Picture::thumbnail, Dialogue::handle_thumbnail, ctx),
                 Order::Decode(picture, framing) => {
                     self.decode(picture, move |picture| picture.framed(framing), Dialogue::handle_decoded, ctx);
+                }
+                Order::Intonation(draft, samples) => {
+                    let hearing = pool::run(Priority::Live, move || smart_turn::sounds_finished(&samples));
+                    ctx.spawn(hearing.into_actor(self).map(move |probability, session, ctx| {
+                        session.dialogue.handle_intonation(draft, probability.unwrap_or(1.0), Instant::now());
+                        session.flush(ctx);
+                    }));
                 }
                 Order::Shrink(picture, side) => {
                     self.decode(picture, move |picture| picture.shrunk(side), Dialogue::handle_shrunk, ctx);

@@ -175,6 +175,10 @@ impl Conversation {
         self.get(id).iter().flat_map(|item| &item.content).map(text).collect::<Vec<_>>().join(" ")
     }
 
+    pub fn id_before(&self, id: &str) -> Option<String> {
+        Some(self.items[self.position(id).ok()?.checked_sub(1)?].id.clone())
+    }
+
     pub fn last_id(&self) -> Option<String> {
         self.items.back().map(|item| item.id.clone())
     }
@@ -233,13 +237,14 @@ impl Conversation {
     /// The instructions, and then every message that has words or a picture which has been seen, up to the item `before`.
     ///
     /// A call stands where its result does, so that a late result is still the last thing said. A spoken reply whose
-    /// id is in `played` has those words.
+    /// id is in `played` has those words. `next` is a message that is not an item yet.
     pub fn messages(
         &self,
         instructions: &str,
         before: Option<&str>,
         played: &HashMap<&str, &str>,
         cache: &EmbeddingCache,
+        next: Option<Message>,
     ) -> Vec<Message> {
         let (mut calls, mut answered) = (HashMap::new(), HashSet::new());
         for item in self.up_to(before) {
@@ -281,10 +286,28 @@ impl Conversation {
             };
             item.content.iter().enumerate().map(message).collect()
         });
-        let all = [Message::new(engine::Role::System, instructions)].into_iter().chain(said);
-        all.filter(|message| !message.text.trim().is_empty() || !message.media.is_empty() || message.call.is_some())
-            .collect()
+        without_blanks([Message::new(engine::Role::System, instructions)].into_iter().chain(said).chain(next))
     }
+}
+
+/// Where no word of a reply was heard, the user's words on both sides of it become one turn. A thinker would answer the
+/// earlier request, which the caller has just talked over, unless it is told.
+fn without_blanks(messages: impl Iterator<Item = Message>) -> Vec<Message> {
+    let (mut kept, mut follows_unheard) = (Vec::<Message>::new(), false);
+    for mut message in messages {
+        if message.text.trim().is_empty() && message.media.is_empty() && message.call.is_none() {
+            let is_asked = kept.last().is_some_and(|last| last.role == engine::Role::User);
+            follows_unheard |= is_asked && message.role == engine::Role::Assistant;
+            continue;
+        }
+        // Anything less than a sentence is the rest of the earlier one.
+        let is_sentence = !message.text.starts_with(char::is_lowercase) && message.text.split_whitespace().count() > 2;
+        if std::mem::take(&mut follows_unheard) && is_sentence && message.role == engine::Role::User {
+            message.text.insert_str(0, "\n\nFirst answer this: ");
+        }
+        kept.push(message);
+    }
+    kept
 }
 
 #[cfg(test)]
@@ -299,7 +322,7 @@ mod tests {
             let (id, kind) = (new_id("item"), ItemKind::Message(Role::User));
             conversation.push(Item { id: id.clone(), kind, status: ItemStatus::Completed, content });
             conversation.set_sounds(&id, 0, &[Embeddings::new(vec![0.0], 1)]);
-            let messages = conversation.messages("", None, &HashMap::new(), &EmbeddingCache::default());
+            let messages = conversation.messages("", None, &HashMap::new(), &EmbeddingCache::default(), None);
             assert!(messages.iter().all(|message| message.text.is_empty() != message.media.is_empty()));
             messages.iter().map(|message| if message.text.is_empty() { 's' } else { 'w' }).collect::<String>()
         });

@@ -1,6 +1,7 @@
 //! A session's jobs in the engine. One that the scheduler refuses is submitted again, and a cancelled one says no more.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::engine::{Job, JobError, JobId, ModelError, Report, Urgency};
@@ -20,6 +21,8 @@ pub enum Order {
     Decode(Picture, Framing),
     /// The same, for a file that fits within a square of this side.
     Shrink(Picture, u32),
+    /// Say whether this speech, which that job has transcribed, sounds finished.
+    Intonation(JobId, Arc<[f32]>),
 }
 
 /// Leaves out the jobs that these same orders cancel.
@@ -64,7 +67,7 @@ impl Jobs {
         id
     }
 
-    /// For work on a picture, which is no job of the engine's.
+    /// For work on the CPU pool, which is no job of the engine's.
     pub fn order(&mut self, order: Order) {
         self.orders.push(order);
     }

@@ -7,7 +7,12 @@ use crate::engine::Clause;
 use crate::protocol::{HistoryPolicy, Playback, ResponseIds, TextMark};
 
 /// The spoken replies that can still be acknowledged or truncated.
-const MAX_SPOKEN: usize = 64;
+pub const MAX_SPOKEN: usize = 64;
+/// A caller may answer a question this long before its last word ends, or this long after.
+const EARLY_ANSWER_MS: u64 = 1500;
+const LATE_ANSWER_MS: u64 = 1200;
+/// A reply's last sentence asks for an answer if it has one of these, question mark or not.
+const REQUESTS: [&str; 5] = ["confirm", "let me know", "please", "say ", "tell me"];
 
 /// The latest spoken replies, open or not, oldest first.
 #[derive(Default)]
@@ -51,6 +56,11 @@ impl PlaybackLog {
 
     pub fn is_audible(&self, moment: Instant) -> bool {
         self.end().is_some_and(|end| end > moment)
+    }
+
+    /// Whether a short word that began now would be an answer.
+    pub fn is_asking(&self, now: Instant) -> bool {
+        self.0.iter().any(|spoken| spoken.is_audible(now) && spoken.is_asking(now))
     }
 
     /// By item, the words that will have been heard when playback ends.
@@ -145,6 +155,22 @@ impl Spoken {
         self.stopped_at.unwrap_or(self.sent_ms().saturating_sub(unplayed.as_millis() as u64))
     }
 
+    fn is_asking(&self, now: Instant) -> bool {
+        let clock = self.clock_ms(now);
+        let word_at = |ms: u64| self.words.partition_point(|&(_, end_ms)| end_ms < ms);
+        let near = &self.words[word_at(clock.saturating_sub(LATE_ANSWER_MS))..word_at(clock + EARLY_ANSWER_MS)];
+        let is_ending = self.is_whole && clock + EARLY_ANSWER_MS >= self.sent_ms();
+        near.iter().any(|&(end, _)| self.prefix(end).ends_with(['?', '？'])) || (is_ending && self.ends_in_request())
+    }
+
+    /// One more sentence may follow a question, as in "Shall I book it? It is the last table."
+    fn ends_in_request(&self) -> bool {
+        let mut sentences = self.text.trim_end().split_inclusive(['.', '!', '?', '。', '？']).rev();
+        let last = sentences.next().unwrap_or_default().to_lowercase();
+        REQUESTS.iter().any(|request| last.contains(request))
+            || [&last, sentences.next().unwrap_or_default()].iter().any(|sentence| sentence.ends_with(['?', '？']))
+    }
+
     pub fn stop(&mut self, now: Instant) {
         self.stopped_at = Some(self.clock_ms(now));
     }
@@ -230,6 +256,27 @@ mod tests {
         spoken.acknowledge(3200, 3200, at(9000));
         assert_eq!(spoken.truncate(99_000, at(9000)), 2100);
         assert_eq!(spoken.heard(policy, at(9000)), "One, two,");
+    }
+
+    #[test]
+    fn a_reply_is_asking_around_each_question_and_at_the_end_of_a_request() {
+        // For each second, with a word ending on every one.
+        let asking = |text: &str| {
+            let (start, ids) = (Instant::now(), ResponseIds { response_id: "r".into(), item_id: "i".into() });
+            let ends = text.match_indices(' ').map(|(at, _)| at).chain([text.len()]).zip(1..);
+            let words = Vec::from_iter(ends.map(|(text_end, second)| WordMark { text_end, sample_end: 1000 * second }));
+            let (mut spoken, samples) = (Spoken::new(ids, 1000), 1000 * words.len());
+            spoken.add_clause(&Clause { text: text.into(), words, samples });
+            spoken.add_audio(samples, start);
+            spoken.is_whole = true;
+            let at = |ms: usize| if spoken.is_asking(start + Duration::from_millis(ms as u64)) { '?' } else { '.' };
+            (0..samples).step_by(1000).map(at).collect::<String>()
+        };
+        assert_eq!(asking("Shall I book it?"), "...?");
+        assert_eq!(asking("I have booked it."), "....");
+        assert_eq!(asking("Say yes to book."), "...?");
+        assert_eq!(asking("Is that all? It is the last table."), "..???..?");
+        assert_eq!(asking("Why? Nobody knows. It is a long story."), "???.....");
     }
 
     #[test]

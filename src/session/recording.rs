@@ -31,6 +31,10 @@ impl Recording {
         self.samples.range(self.index(span.start)..self.index(span.end.max(span.start))).copied()
     }
 
+    pub fn mute(&mut self, span: Range<u64>) {
+        self.samples.range_mut(self.index(span.start)..self.index(span.end)).for_each(|sample| *sample = 0.0);
+    }
+
     pub fn release(&mut self, before: u64) {
         let count = self.index(before);
         self.samples.drain(..count);

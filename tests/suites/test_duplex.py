@@ -120,8 +120,6 @@ def test_a_decision_follows_a_commit_on_a_unit_boundary_and_after_a_cancel(duple
 def test_both_overlap_policies(duplex, policy, action):
     caller = duplex(overlap_policy=policy, extra_body=NATIVE)
     first = start_story(caller)
-    # With no word of it heard, the story would still be asked for.
-    time.sleep(1)
     caller.append(np.concatenate([turn("yeah", RATE), turn("japan", RATE)]))
     assert caller.next("overlap.decision")["reason"] == "short_ack_transcript"
     assert caller.next("overlap.decision")["action"] == action

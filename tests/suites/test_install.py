@@ -9,7 +9,7 @@ import soundfile
 from caller import ROOT, SPEECH
 from conftest import Server
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 
 def from_git(folder):

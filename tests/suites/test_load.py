@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from caller import BINARY, SPEECH, audio_of, of_type, silence, speech, text_of, transcribe, turn, unpcm, words
 from pictures import CAT
+from watching import metrics, wait_until_idle
 from websockets.exceptions import ConnectionClosed
 
 
@@ -24,16 +25,20 @@ def test_speculation_changes_nothing_that_a_client_sees(server, start_server, ca
     def conversation(server):
         detection = {"type": "server_vad", "silence_duration_ms": 4000}
         caller = call(server, session={"audio": {"input": {"transcription": {}, "turn_detection": detection}}})
+        chunks = metrics(server)["batch_size_count code2wav"]
         # Each pause is long enough to start on a reply and too short to end the turn, and the server is given time.
         for name in ["france", "italy"]:
             caller.append(np.append(speech(name), silence(0.25)))
             time.sleep(2)
             assert not of_type(caller.sync(), ("created", "delta"))
+        has_speculated = metrics(server)["batch_size_count code2wav"] > chunks
         caller.append(silence(4))
         events = caller.until("response.done")
-        return [event["type"] for event in events], text_of(events), audio_of(events)
+        return has_speculated, [event["type"] for event in events], text_of(events), audio_of(events)
 
-    assert conversation(server) == conversation(start_server("[session]\nspeculate = false"))
+    wait_until_idle(server)
+    early, plain = conversation(server), conversation(start_server("[session]\nspeculate = false"))
+    assert early[0] and not plain[0] and early[1:] == plain[1:]
 
 
 def test_a_reply_starts_with_its_first_sound(call):

@@ -8,6 +8,7 @@ import gzip
 import json
 import struct
 import subprocess
+import time
 
 import numpy as np
 import pytest
@@ -120,10 +121,11 @@ def test_a_turn_is_answered_and_talking_over_the_reply_cuts_its_history(server, 
     caller.append(turn("france"))
     events = caller.until("response.done")
     item_id, text = events[-1]["response"]["output"][0]["id"], text_of(events)
+    time.sleep(len(audio_of(events)) / 48_000 / 3)
     caller.append(turn("interruption"))
     caller.until("speech_started")
     heard = caller.remembered(item_id)
-    assert text.startswith(heard) and len(heard) < len(text)
+    assert heard and text.startswith(heard) and len(heard) < len(text)
     assert audio_of(caller.until("response.done"))
     caller.socket.close()
     wait_until_idle(server)

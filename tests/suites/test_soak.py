@@ -11,7 +11,7 @@ from pictures import PHOTOS, encode
 from PIL import Image
 from watching import FOR_VANISHING, metrics, resident_mb, vanish, wait_until_idle
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 CAPITALS = {"france": "Paris", "italy": "Rome", "japan": "Tokyo", "spain": "Madrid"}
 
 

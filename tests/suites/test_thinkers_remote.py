@@ -51,8 +51,6 @@ def test_a_turn_a_barge_in_and_a_call_through_llama_server(start_server, call):
         caller.send("response.create", response={"max_output_tokens": 1800})
         caller.next("audio.delta")
         caller.update(max_output_tokens=16)
-        # With no word of it heard, the story would still be asked for.
-        time.sleep(1)
         caller.append(turn("italy"))
         assert caller.next("response.done")["response"]["status_details"]["reason"] == "turn_detected"
         assert "rome" in words(text_of(caller.until("response.done")))

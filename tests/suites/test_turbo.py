@@ -5,7 +5,7 @@ import pytest
 from caller import pcm, speech, transcribe, words
 from standin import driver, unit_tests
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 
 def test_its_logits_equal_those_of_transformers():

@@ -103,6 +103,17 @@ def test_a_caller_who_resumes_before_the_reply_gets_one_answer_to_both_parts(cal
     assert not of_type(caller.sync(), "response.created")
 
 
+def test_a_barge_in_before_the_first_word_gets_an_answer_to_the_correction(call):
+    caller = call(session={})
+    caller.append(turn("france"))
+    caller.until("response.created")
+    caller.append(turn("italy"), size=10**6)
+    item_id = caller.next("response.done")["response"]["output"][0]["id"]
+    # The server may have sent a word by now, but the caller has played none.
+    caller.send("conversation.item.truncate", item_id=item_id, content_index=0, audio_end_ms=0)
+    assert "Rome" in text_of(caller.until("response.done"))
+
+
 def test_turns_are_the_same_at_any_pace_and_keep_their_padding(call):
     def turns(size, pace=0.0, padding=300):
         caller = call()

@@ -129,7 +129,7 @@ pub async fn run(command: Command) -> Result<()> {
 }
 
 fn utterance(file: &Path) -> Result<Utterance> {
-    Ok(Utterance { samples: read_audio(file, MODEL_RATE)?.into(), language: None, prompt: None, is_glimpse: false })
+    Ok(Utterance { samples: read_audio(file, MODEL_RATE)?.into(), ..Utterance::default() })
 }
 
 fn median(values: impl IntoIterator<Item = f64>) -> f64 {

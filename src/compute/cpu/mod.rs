@@ -66,6 +66,11 @@ impl Cpu {
         })
     }
 
+    /// For a small model that runs on whichever thread has its input.
+    pub fn on_this_thread() -> Self {
+        Self::new(1, "auto").expect("it starts no thread, and every CPU has some instruction set")
+    }
+
     pub fn supported() -> Vec<&'static str> {
         Isa::supported().map(Isa::name).collect()
     }

@@ -54,7 +54,7 @@ fn key(session: SessionId, job: u64) -> JobKey {
 }
 
 fn speech(seconds: usize) -> Utterance {
-    Utterance { samples: vec![0.0; 16_000 * seconds].into(), language: None, prompt: None, is_glimpse: false }
+    Utterance { samples: vec![0.0; 16_000 * seconds].into(), ..Utterance::default() }
 }
 
 fn reply() -> Job {

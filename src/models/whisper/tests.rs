@@ -28,7 +28,7 @@ fn speech(name: &str) -> Vec<f32> {
 }
 
 fn utterance(samples: &[f32]) -> Utterance {
-    Utterance { samples: samples.into(), language: None, prompt: None, is_glimpse: false }
+    Utterance { samples: samples.into(), ..Utterance::default() }
 }
 
 fn settings(min_window_s: usize) -> config::Hearing {

@@ -10,11 +10,12 @@ use crate::media::Mel;
 use crate::models::batch::Status;
 use crate::models::encoder::Encoding;
 use crate::models::roles::{Transcript, Utterance};
+use crate::models::vad::has_speech;
 
 /// The decoder ends cleanly only if it hears some silence after the speech.
 const TRAILING_SILENCE_S: usize = 3;
-/// Added to the log-probability of English: on a word or two, detection is little better than chance.
-const ENGLISH_PRIOR: f32 = 2.5;
+/// Added to the log-probability of the likely language: on a word or two, detection is little better than chance.
+const LANGUAGE_PRIOR: f32 = 2.5;
 /// Whisper's own test for a window without speech needs both of these.
 const NO_SPEECH_ABOVE: f32 = 0.6;
 const MEAN_LOG_PROB_BELOW: f32 = -1.0;
@@ -179,7 +180,8 @@ impl Transcription {
         };
         let Some(no_speech) = decoding.no_speech else {
             let Some((no_speech, languages)) = verdicts.split_last() else { return false };
-            let score = |i: usize| languages[i] + if vocabulary.languages[i] == "en" { ENGLISH_PRIOR } else { 0.0 };
+            let likely = progress.utterance.likely_language.as_deref().unwrap_or("en");
+            let score = |i: usize| languages[i] + if vocabulary.languages[i] == likely { LANGUAGE_PRIOR } else { 0.0 };
             let detect = || (0..languages.len()).max_by(|&a, &b| score(a).total_cmp(&score(b))).unwrap_or(0);
             decoding.pending = vocabulary.task(*progress.language.get_or_insert_with(detect));
             decoding.no_speech = Some(no_speech.exp());
@@ -207,7 +209,9 @@ impl Progress {
         let (samples, is_first) = (&self.utterance.samples, self.segment.is_empty());
         while self.segment.end < samples.len() {
             self.segment = next_segment(samples, self.segment.end);
-            if samples[self.segment.clone()].iter().any(|sample| sample.abs() >= QUIETEST_PEAK) {
+            let own = &samples[self.segment.clone()];
+            if own.iter().any(|sample| sample.abs() >= QUIETEST_PEAK) && (!self.utterance.needs_vad || has_speech(own))
+            {
                 let seconds = self.segment.len().div_ceil(SECOND);
                 // A glimpse trades accuracy for time.
                 let window_s = match self.utterance.is_glimpse && is_first {

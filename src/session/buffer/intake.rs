@@ -15,7 +15,7 @@ use super::stream::Stream;
 use super::{pixels, recordings};
 use crate::config;
 use crate::engine::Capabilities;
-use crate::media::{Encoding, MODEL_RATE, Picture, Vad};
+use crate::media::{Encoding, FRAME, MODEL_RATE, Picture};
 use crate::pool::Priority;
 use crate::protocol::{Append, Code, Codec, Command, Error, Hints, Mode, Request, Settings};
 use crate::session::audio;
@@ -443,7 +443,7 @@ impl Intake {
             Mode::Native => self.settings.unit_ms as usize * SAMPLES_PER_MS as usize,
             _ if self.is_strict() => STRICT_FRAME,
             // As short as can be, since a unit's length is added to every turn's latency.
-            _ => Vad::FRAME,
+            _ => FRAME,
         }
     }
 }

@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::packetizer::{Packetizer, Payload};
-use crate::media::{MODEL_RATE, Resampler, Vad};
+use crate::media::{FRAME, MODEL_RATE, Resampler};
+use crate::models::vad::Vad;
 use crate::protocol::Hints;
 use crate::session::input::{Frame, Unit};
 
@@ -68,9 +69,9 @@ impl Stream {
         let mut end = self.packetizer.pending().end - self.unscored.len() as u64;
         self.packetizer.append(samples);
         let unscored = [&self.unscored, samples].concat();
-        let (frames, rest) = unscored.as_chunks::<{ Vad::FRAME }>();
+        let (frames, rest) = unscored.as_chunks::<FRAME>();
         for frame in frames {
-            end += Vad::FRAME as u64;
+            end += FRAME as u64;
             let score = self.vad.score(frame);
             self.frames.push_back(Frame { end, score });
             self.last_speech = if score >= self.quiet_below { Some(end) } else { self.last_speech };

@@ -1,4 +1,4 @@
-//! The caller's audio that is not a turn yet: it is recorded, cleared of echo, and fed to [`Turns`], whose cues come out.
+//! The caller's audio that is not a turn yet: it is recorded, cleared of echo and the room, and fed to [`Turns`].
 
 use std::ops::Range;
 
@@ -6,21 +6,22 @@ use super::backlog::{Backlog, Pending};
 use super::context::Context;
 use super::floor::Caller;
 use crate::engine::Transcript;
-use crate::media::{Echo, Vad};
+use crate::media::{Echo, FRAME};
+use crate::models::vad::{FAINT_SPEECH, SHORTEST_WORD};
 use crate::protocol::*;
 use crate::session::conversation::{new_id, user_speech};
 use crate::session::input::{Frame, SAMPLES_PER_MS, Unit};
 use crate::session::recording::Recording;
 use crate::session::settings::detection;
-use crate::session::turns::{Closing, Cue, DRAFT_PAUSE, Overlapping, Rules, Turns, judge};
+use crate::session::turns::{Closing, Cue, DRAFT_PAUSE, Foreground, Over, Overlapping, Rules, Turns, Voice, judge};
 
 /// Between turns, this much is kept for a commit of speech that the detector missed.
 const IDLE_RECORDING: u64 = 10_000 * SAMPLES_PER_MS;
 /// When that holds nothing like speech, only this much is kept beyond what a new turn reaches back for.
 const SILENT_RECORDING: u64 = 1000 * SAMPLES_PER_MS;
 const MAX_HINTED_BYTES: usize = 64 << 10;
-/// A frame that scores this much may be speech. Audio with none is not worth transcribing.
-const FAINT_SPEECH: f32 = 0.3;
+/// -40 dBFS.
+const AUDIBLE: f32 = 0.01;
 
 #[derive(Default)]
 pub struct AudioInput {
@@ -29,6 +30,9 @@ pub struct AudioInput {
     manual_cue: Option<Cue>,
     recording: Recording,
     echo: Echo,
+    foreground: Foreground,
+    /// While the open turn has only the room in it, how far that has been muted.
+    muted_to: Option<u64>,
     /// The client's word on the current unit.
     hints: Hints,
     units: u64,
@@ -141,47 +145,61 @@ impl AudioInput {
         barges_in
     }
 
-    /// `over_reply` says whether speech that started now would overlap a reply.
-    pub fn handle_frame(&mut self, cx: &Context, Frame { end, mut score }: Frame, over_reply: bool) {
+    pub fn handle_frame(&mut self, cx: &Context, Frame { end, score: detected }: Frame, over: Over) {
         let rules = rules(cx);
-        let latest = |samples: usize| self.recording.samples(end.saturating_sub(samples as u64)..end);
-        if score >= FAINT_SPEECH.min(rules.detection.threshold) {
-            (self.uncommitted.may_hold_speech, self.last_voice) = (true, end);
-            self.uncommitted.voiced += Vad::FRAME as u64;
+        let frame = self.recording.samples(end.saturating_sub(FRAME as u64)..end);
+        let power = frame.map(|sample| sample * sample).sum::<f32>() / FRAME as f32;
+        let score = match (cx.settings.turn_detection, self.hints.is_speech, rules.ends_turns) {
+            (None, Some(false), _) => 0.0,
+            (None, hint, false) => f32::from(hint.unwrap_or(power.sqrt() >= cx.settings.overlap.silence_rms)),
+            _ => detected,
+        };
+        let score = if self.is_echo(end) { 0.0 } else { score };
+        let is_room = rules.ends_turns && self.is_room(end, power, score >= rules.detection.threshold.max(0.02));
+        if !is_room && detected >= FAINT_SPEECH.min(rules.detection.threshold) {
+            self.last_voice = end;
+            self.uncommitted.voiced += FRAME as u64;
+            self.uncommitted.may_hold_speech |= self.uncommitted.voiced >= SHORTEST_WORD as u64;
         }
-        if cx.settings.turn_detection.is_none() {
-            let is_loud = || {
-                let power = latest(Vad::FRAME).map(|sample| sample * sample).sum::<f32>() / Vad::FRAME as f32;
-                power.sqrt() >= cx.settings.overlap.silence_rms
-            };
-            score = match (self.hints.is_speech, rules.ends_turns) {
-                (Some(false), _) => 0.0,
-                (_, true) => score,
-                (hint, false) => f32::from(hint.unwrap_or_else(is_loud)),
-            };
-        }
-        if self.echo.is_possible(end) {
-            let was_locked = self.echo.is_locked();
-            if self.echo.explains(&Vec::from_iter(latest(Echo::WINDOW)), end) {
-                score = 0.0;
-                // What started the doubt was the same echo, before there was enough of it to recognise.
-                if !was_locked {
-                    self.turns.overrule(OverlapReason::Echo);
-                }
-            }
-        }
-        let may_interrupt = rules.ends_turns && cx.policy().speech_may_interrupt();
-        self.turns.hear(Frame { end, score }, &rules, may_interrupt && over_reply);
+        let over = if rules.ends_turns && cx.policy().speech_may_interrupt() { over } else { Over::Nothing };
+        self.turns.hear(Frame { end, score: if is_room { 0.0 } else { score } }, &rules, over);
         if !rules.ends_turns {
             self.manual_cue = self.cue_for_pause(self.last_voice..end);
         }
+    }
+
+    fn is_echo(&mut self, end: u64) -> bool {
+        let was_locked = self.echo.is_locked();
+        let latest = || Vec::from_iter(self.recording.samples(end.saturating_sub(Echo::WINDOW as u64)..end));
+        let is_echo = self.echo.is_possible(end) && self.echo.explains(&latest(), end);
+        // What started the doubt was the same echo, before there was enough of it to recognise.
+        if is_echo && !was_locked {
+            self.turns.overrule(OverlapReason::Echo);
+        }
+        is_echo
+    }
+
+    fn is_room(&mut self, end: u64, power: f32, is_speech: bool) -> bool {
+        let voice = self.foreground.hear(power, is_speech);
+        if let Voice::RoomFor(length) = voice {
+            let start = end.saturating_sub(length);
+            self.turns.pause_from(start);
+            self.last_voice = self.last_voice.min(start);
+            self.muted_to = Some(start);
+        }
+        self.muted_to = self.muted_to.filter(|_| voice != Voice::Caller && self.turns.start().is_some());
+        // The pause that ends a turn is part of it, and hearing would transcribe the room's words there.
+        if let Some(start) = &mut self.muted_to {
+            self.recording.mute(std::mem::replace(start, end)..end);
+        }
+        voice != Voice::Caller
     }
 
     fn cue_for_pause(&self, pause: Range<u64>) -> Option<Cue> {
         if pause.is_empty() {
             return Some(Cue::Resumed);
         }
-        let is_due = (DRAFT_PAUSE..DRAFT_PAUSE + Vad::FRAME as u64).contains(&(pause.end - pause.start));
+        let is_due = (DRAFT_PAUSE..DRAFT_PAUSE + FRAME as u64).contains(&(pause.end - pause.start));
         let start = self.untaken().start;
         (is_due && pause.start > start && self.uncommitted.hinted_words.is_empty())
             .then_some(Cue::Draft(start..pause.end))
@@ -223,8 +241,9 @@ impl AudioInput {
     pub fn handle_check(&mut self, cx: &Context, heard: Option<Transcript>, reply: &str) {
         let Some((voiced, has_ended)) = self.turns.checked() else { return };
         let is_long = voiced > u64::from(cx.settings.overlap.short_ack_ms) * SAMPLES_PER_MS;
+        let is_answer = self.turns.is_over_question();
         let reason = heard.map_or(OverlapReason::Speech, |Transcript { text, confidence, .. }| {
-            judge(&Overlapping { transcript: &text, confidence, reply, has_ended, is_long })
+            judge(&Overlapping { transcript: &text, confidence, reply, is_answer, has_ended, is_long })
         });
         tracing::debug!(voiced_ms = voiced / SAMPLES_PER_MS, has_ended, ?reason, "checked a sound");
         self.turns.judged(reason);
@@ -332,9 +351,15 @@ impl AudioInput {
     }
 
     /// The turn's words, if there is no need to transcribe it: the client has given them, or there was no speech.
-    pub fn known_words(&self) -> Option<&str> {
+    pub fn known_words(&self, cx: &Context) -> Option<&str> {
         let hinted = self.uncommitted.hinted_words.trim();
-        (!hinted.is_empty() || !self.uncommitted.may_hold_speech).then_some(hinted)
+        // A thinker that hears can be asked about any sound.
+        let is_sound = || cx.capabilities.thinker_hears && self.samples(self.untaken()).any(|own| own.abs() > AUDIBLE);
+        (!hinted.is_empty() || !(self.uncommitted.may_hold_speech || is_sound())).then_some(hinted)
+    }
+
+    pub fn may_hold_speech(&self) -> bool {
+        self.uncommitted.may_hold_speech
     }
 
     pub fn samples(&self, span: Range<u64>) -> impl Iterator<Item = f32> {

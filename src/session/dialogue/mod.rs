@@ -31,7 +31,7 @@ use super::settings::detection;
 use super::turns::{Closing, Cue};
 use super::watch::Watch;
 use crate::config;
-use crate::engine::{Capabilities, Embeddings, Full, JobError, Progress, Report, Transcript, Urgency};
+use crate::engine::{Capabilities, Embeddings, Full, JobError, JobId, Progress, Report, Transcript, Urgency};
 use crate::media::{Picture, PictureError, Pixels, Thumbnail};
 use crate::protocol::*;
 use audio_input::AudioInput;
@@ -48,8 +48,6 @@ use vision::Vision;
 
 /// The reason that a session is closed with when the server shuts down.
 pub const SHUTDOWN: &str = "server_shutdown";
-/// Speech that starts this near a reply's end is an answer to it.
-const LAST_WORD: Duration = Duration::from_millis(250);
 /// A caption takes about this long, so it is begun before the last one has been played to its end.
 const CAPTION_LEAD: Duration = Duration::from_millis(1200);
 const IDLE_PROMPT: &str = "(I have said nothing for a while. Ask me briefly whether I am still there.)";
@@ -180,6 +178,13 @@ impl Dialogue {
             }
             None => {}
         }
+        self.advance();
+    }
+
+    /// The probability that an [`Order::Intonation`] asked for.
+    pub fn handle_intonation(&mut self, draft: JobId, probability: f32, now: Instant) {
+        self.cx.now = now;
+        self.transcriber.handle_intonation(&self.cx, draft, probability);
         self.advance();
     }
 
@@ -329,7 +334,7 @@ impl Dialogue {
                     self.interrupt(CancelReason::BargeIn);
                 }
             }
-            Pending::Frame(frame) => audio.handle_frame(cx, frame, responses.is_replying_at(cx.now + LAST_WORD)),
+            Pending::Frame(frame) => audio.handle_frame(cx, frame, responses.spoken_over(cx.now)),
             Pending::UnitEnd { is_final } => {
                 self.run_responses();
                 self.open_due_reply();
@@ -413,10 +418,8 @@ impl Dialogue {
                     let reply = prompt.likely_reply(cx, Some(words));
                     self.transcriber.weigh(cx, reply);
                 }
-                TranscriptEvent::Weighed { patience_ms, words } => {
-                    self.audio.handle_patience(patience_ms);
-                    words.into_iter().for_each(|words| self.speculator.handle_words(cx, prompt, words, is_free));
-                }
+                TranscriptEvent::Likely(words) => self.speculator.handle_words(cx, prompt, words, is_free),
+                TranscriptEvent::Weighed { patience_ms } => self.audio.handle_patience(patience_ms),
                 TranscriptEvent::Outdated => self.speculator.drop_speculation(cx),
                 TranscriptEvent::Final(destination, transcript) => self.file_transcript(destination, transcript),
             }

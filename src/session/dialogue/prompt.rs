@@ -20,10 +20,16 @@ pub struct Prompt<'a> {
 impl Prompt<'_> {
     /// The conversation up to the item `before`, as it will be when playback ends, which is when the next reply is
     /// heard. A thinker that was shown less would answer the last question again.
-    pub fn history(&self, cx: &Context, instructions: Option<&str>, before: Option<&str>) -> Vec<Message> {
+    pub fn history(
+        &self,
+        cx: &Context,
+        instructions: Option<&str>,
+        before: Option<&str>,
+        next: Option<Message>,
+    ) -> Vec<Message> {
         let heard = self.playback.heard_once_played(cx.settings.history, self.despite_acks, cx.now);
         let instructions = instructions.unwrap_or(cx.instructions());
-        let messages = self.conversation.messages(instructions, before, &heard, self.vision.embeddings());
+        let messages = self.conversation.messages(instructions, before, &heard, self.vision.embeddings(), next);
         let is_spoken = cx.policy().shortens_history() && matches!(cx.delivery(&cx.settings), Ok(Some(_)));
         let spoken = Some(cx.config.spoken_history_tokens as usize).filter(|limit| is_spoken && *limit > 0);
         // Only a remote thinker can count its own tokens, so much of its context is left spare.
@@ -36,8 +42,7 @@ impl Prompt<'_> {
 
     /// The job for the reply that would follow if the user now added these words.
     pub fn likely_reply(&self, cx: &Context, words: Option<Message>) -> Completion {
-        let mut messages = self.history(cx, None, None);
-        messages.extend(words);
+        let mut messages = self.history(cx, None, None, words);
         self.show_frames(cx, &mut messages, &self.vision.likely_frames(cx));
         Completion {
             messages,

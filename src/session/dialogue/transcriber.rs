@@ -10,13 +10,13 @@ use std::time::Instant;
 use super::audio_input::AudioInput;
 use super::context::Context;
 use crate::engine::{Completion, Job, JobId, Message, Report, Role, Transcript, Urgency, Utterance};
-use crate::media::Vad;
+use crate::media::FRAME;
 use crate::protocol::{Code, Eagerness, Event};
 use crate::session::conversation::spoken;
 use crate::session::input::SAMPLES_PER_MS;
-use crate::session::jobs::{Owner, failure};
+use crate::session::jobs::{Order, Owner, failure};
 use crate::session::settings::language;
-use crate::session::turns::{DRAFT_PAUSE, EXPECTED_WORDS, has_words, patience_ms};
+use crate::session::turns::{Completeness, DRAFT_PAUSE, EXPECTED_WORDS, completeness, has_words};
 
 /// With this many turns waiting to be transcribed, further input waits too.
 const MAX_AWAITED: usize = 4;
@@ -26,6 +26,8 @@ const PIECE_PAUSE: u64 = 256 * SAMPLES_PER_MS;
 /// Whisper invents words for a piece that is mostly silence, and for a breath that is all that follows one.
 const PIECE_VOICE: u64 = 3000 * SAMPLES_PER_MS;
 const SEQUEL_VOICE: u64 = 400 * SAMPLES_PER_MS;
+/// A turn with less speech than this is too short to change the call's language.
+const LANGUAGE_VOICE: u64 = 1200 * SAMPLES_PER_MS;
 /// 25 dB. Sound after a draft that is this far below its loudest frame is taken to hold no words.
 const QUIET: f32 = 1.0 / 300.0;
 
@@ -36,7 +38,7 @@ pub struct Transcriber {
     draft: Option<Draft>,
     pieces: Vec<Piece>,
     awaited: Vec<Awaited>,
-    /// The language of the last turn, since a word or two is too little to tell it from.
+    /// The call's language: that of the last turn with three words or more.
     language: Option<String>,
     events: VecDeque<TranscriptEvent>,
 }
@@ -48,10 +50,11 @@ pub enum TranscriptEvent {
     Partial(String),
     /// Call [`Transcriber::weigh`] with the reply that would follow these words.
     NeedsWeighing(Message),
-    /// How long the pause may last, and the words that the turn will have if it does.
+    /// The words that the turn will have if the pause ends it.
+    Likely(Message),
+    /// How long the pause may last.
     Weighed {
         patience_ms: u64,
-        words: Option<Message>,
     },
     /// The turn will not end with the words of the last pause.
     Outdated,
@@ -86,6 +89,7 @@ struct Draft {
     /// Its transcription, and after that the weighing of its words.
     job: JobId,
     span: Range<u64>,
+    samples: Arc<[f32]>,
     voiced: u64,
     transcript: Option<Transcript>,
     is_speculative: bool,
@@ -97,16 +101,23 @@ impl Transcriber {
     pub fn check(&mut self, cx: &mut Context, audio: &AudioInput, span: Range<u64>) {
         let language = language(&cx.settings).or(self.language.clone());
         let prompt = language.as_ref().is_none_or(|code| code == "en").then(|| EXPECTED_WORDS.into());
-        let glimpse = Utterance { samples: audio.samples(span).collect(), language, prompt, is_glimpse: true };
+        let glimpse = Utterance {
+            samples: audio.samples(span).collect(),
+            language,
+            prompt,
+            is_glimpse: true,
+            ..Utterance::default()
+        };
         self.check = Some(cx.jobs.submit(Owner::Transcriber, Job::Hear(glimpse)));
     }
 
     pub fn handle_pause(&mut self, cx: &mut Context, audio: &AudioInput, turn: Range<u64>) {
         self.drop_draft(cx);
         let (span, utterance) = self.rest_of(cx, audio, turn);
+        let (samples, voiced) = (Arc::clone(&utterance.samples), audio.voiced());
         let job = cx.jobs.submit(Owner::Transcriber, Job::Speculative(Job::Hear(utterance).into()));
-        let voiced = audio.voiced();
-        self.draft = Some(Draft { job, span, voiced, transcript: None, is_speculative: true, is_piece: false });
+        self.draft =
+            Some(Draft { job, span, samples, voiced, transcript: None, is_speculative: true, is_piece: false });
     }
 
     /// The caller has gone on after a pause.
@@ -127,7 +138,7 @@ impl Transcriber {
     }
 
     pub fn handle_turn_end(&mut self, cx: &mut Context, audio: &AudioInput, turn: Range<u64>, to: Destination) {
-        if let Some(words) = audio.known_words() {
+        if let Some(words) = audio.known_words(cx) {
             self.abandon_turn(cx);
             return self.complete(to, Transcript { text: words.into(), ..Transcript::default() });
         }
@@ -154,7 +165,9 @@ impl Transcriber {
 
     /// Audio that came in an item.
     pub fn handle_recording(&mut self, cx: &mut Context, samples: Arc<[f32]>, destination: Destination) {
-        let job = cx.jobs.submit(Owner::Transcriber, Job::Upload(utterance(cx, samples)));
+        let job = cx
+            .jobs
+            .submit(Owner::Transcriber, Job::Upload(Utterance { needs_vad: true, ..self.utterance(cx, samples) }));
         self.awaited.push(Awaited { job, earlier: Transcript::default(), destination });
     }
 
@@ -174,8 +187,7 @@ impl Transcriber {
     }
 
     /// The result of a draft, or of weighing it. A failure is a verdict too, or the turn would hang.
-    fn handle_draft(&mut self, cx: &Context, mut draft: Draft, report: Report) {
-        let semantic = cx.settings.turn_detection.and_then(|detection| detection.semantic);
+    fn handle_draft(&mut self, cx: &mut Context, mut draft: Draft, report: Report) {
         let ending = match report {
             Report::Heard(transcript) => {
                 let transcript = join(self.settled_words(), transcript);
@@ -186,7 +198,7 @@ impl Transcriber {
                 if cx.ends_turns() {
                     self.events.push_back(TranscriptEvent::Partial(text.clone()));
                 }
-                if semantic.is_some() && has_words(&text) && cx.capabilities.thinks_here() {
+                if eagerness(cx).is_some() && has_words(&text) && cx.capabilities.thinks_here() {
                     self.draft = Some(draft);
                     return self.events.push_back(TranscriptEvent::NeedsWeighing(Message::new(Role::User, text)));
                 }
@@ -196,12 +208,29 @@ impl Transcriber {
             _ => None,
         };
         let text = draft.transcript.as_ref().map_or("", |transcript| &transcript.text);
-        let patience = patience_ms(text, ending, semantic.unwrap_or(Eagerness::Auto));
-        tracing::debug!(ending, patience, "weighed a pause");
         let heard = draft.transcript.as_ref().filter(|_| has_words(text));
         let words = heard.map(|Transcript { text, sounds, .. }| spoken(Role::User, text, sounds));
-        self.events.push_back(TranscriptEvent::Weighed { patience_ms: patience, words });
+        tracing::debug!(ending, "weighed a pause's words");
+        match completeness(text, ending) {
+            Completeness::Plausible if eagerness(cx).is_some() => {
+                cx.jobs.order(Order::Intonation(draft.job, Arc::clone(&draft.samples)))
+            }
+            verdict => self.give_verdict(cx, verdict),
+        }
+        self.events.extend(words.map(TranscriptEvent::Likely));
         self.draft = draft.transcript.is_some().then_some(Draft { is_speculative: false, ..draft });
+    }
+
+    pub fn handle_intonation(&mut self, cx: &Context, draft: JobId, probability: f32) {
+        if self.draft.as_ref().is_some_and(|own| own.job == draft) {
+            tracing::debug!(probability, "weighed a pause's intonation");
+            self.give_verdict(cx, Completeness::of_intonation(probability));
+        }
+    }
+
+    fn give_verdict(&mut self, cx: &Context, verdict: Completeness) {
+        let patience_ms = verdict.patience_ms(eagerness(cx).unwrap_or(Eagerness::Auto));
+        self.events.push_back(TranscriptEvent::Weighed { patience_ms });
     }
 
     /// Asks the thinker whether the draft is a finished turn.
@@ -274,13 +303,23 @@ impl Transcriber {
     fn rest_of(&mut self, cx: &Context, audio: &AudioInput, turn: Range<u64>) -> (Range<u64>, Utterance) {
         self.pieces.pop_if(|piece| audio.voiced() < piece.voiced + SEQUEL_VOICE);
         let span = self.pieces.last().map_or(turn.start, |piece| piece.end)..turn.end;
-        let mut rest = utterance(cx, audio.samples(span.clone()).collect());
+        let mut rest = self.utterance(cx, audio.samples(span.clone()).collect());
+        rest.needs_vad = !audio.may_hold_speech();
+        if audio.voiced() < LANGUAGE_VOICE {
+            rest.language = rest.language.or(self.language.clone());
+        }
         if let Some(Piece { transcript: earlier, .. }) = self.pieces.last() {
             let is_telling = earlier.text.split_whitespace().count() > 2;
             rest.language = rest.language.or(is_telling.then(|| earlier.language.clone()));
             rest.prompt = Some(format!("{} {}", rest.prompt.unwrap_or_default(), earlier.text));
         }
         (span, rest)
+    }
+
+    fn utterance(&self, cx: &Context, samples: Arc<[f32]>) -> Utterance {
+        let prompt = cx.settings.transcription.as_ref().and_then(|transcription| transcription.prompt.clone());
+        let (language, likely_language) = (language(&cx.settings), self.language.clone());
+        Utterance { samples, language, likely_language, prompt, ..Utterance::default() }
     }
 
     fn settled_words(&self) -> Transcript {
@@ -304,18 +343,18 @@ impl Draft {
     /// A caller who commits means all of the turn, whatever the detector made of its end.
     fn is_all_of(&self, cx: &Context, audio: &AudioInput, turn: &Range<u64>) -> bool {
         let loudest = |span: Range<u64>| {
-            let frame = |start: u64| audio.samples(start..span.end.min(start + Vad::FRAME as u64));
+            let frame = |start: u64| audio.samples(start..span.end.min(start + FRAME as u64));
             let power = |start: u64| frame(start).map(|sample| sample * sample).sum::<f32>();
-            span.clone().step_by(Vad::FRAME).map(power).fold(0.0, f32::max)
+            span.clone().step_by(FRAME).map(power).fold(0.0, f32::max)
         };
         let is_vouched_for = cx.ends_turns() && audio.last_voice() <= self.span.end;
         !self.is_piece && (is_vouched_for || loudest(self.span.end..turn.end) < QUIET * loudest(self.span.clone()))
     }
 }
 
-fn utterance(cx: &Context, samples: Arc<[f32]>) -> Utterance {
-    let prompt = cx.settings.transcription.as_ref().and_then(|transcription| transcription.prompt.clone());
-    Utterance { samples, language: language(&cx.settings), prompt, is_glimpse: false }
+/// `None` unless the session uses `semantic_vad`.
+fn eagerness(cx: &Context) -> Option<Eagerness> {
+    cx.settings.turn_detection?.semantic
 }
 
 fn join(Transcript { text: earlier, sounds, .. }: Transcript, later: Transcript) -> Transcript {

@@ -95,6 +95,8 @@ struct World {
     thumbnails: VecDeque<Picture>,
     /// What the engine will hear in any audio.
     words: &'static str,
+    /// The probability that any of it sounds finished.
+    intonation: f32,
     is_full: bool,
     is_broken: bool,
 }
@@ -133,6 +135,7 @@ impl World {
             held: Vec::new(),
             thumbnails: VecDeque::new(),
             words: "Tell me more.",
+            intonation: 1.0,
             is_full: false,
             is_broken: false,
         }
@@ -217,6 +220,7 @@ impl World {
                 self.held.retain(|progress| progress.job != id);
             }
             Order::Cancel(_) => {}
+            Order::Intonation(draft, _) => self.dialogue.handle_intonation(draft, self.intonation, self.now),
             Order::Thumbnail(picture) => self.thumbnails.push_back(picture),
             Order::Decode(picture, framing) => self.dialogue.handle_decoded(picture.framed(framing), self.now),
             Order::Shrink(picture, side) => self.dialogue.handle_shrunk(picture.shrunk(side), self.now),

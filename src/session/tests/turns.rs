@@ -298,3 +298,55 @@ fn a_hint_stays_with_its_own_sound() {
     world.finish_jobs();
     assert_eq!(world.prompt(), ["Hinted.", "Tell me more."]);
 }
+
+#[test]
+fn a_statement_that_sounds_unfinished_is_waited_for_and_a_question_is_not() {
+    for (words, intonation, story) in [
+        ("I went to the shop.", 0.9, "started committed opened completed"),
+        ("I went to the shop.", 0.1, "started"),
+        ("Where is the shop?", 0.1, "started committed opened completed"),
+    ] {
+        let semantic = Some(Eagerness::Auto);
+        let mut world = World::new(with_detection(TurnDetection { semantic, ..Default::default() }));
+        world.intonation = intonation;
+        world.say(words);
+        assert_eq!(world.story(), story, "{words} {intonation}");
+    }
+}
+
+#[test]
+fn a_reply_whose_word_times_are_forgotten_refuses_a_truncation() {
+    let (mut world, first) = in_mid_reply(openai());
+    let mut truncate_after = |replies: usize| {
+        for _ in 0..replies {
+            world.send(respond());
+            world.finish_jobs();
+            world.wait(6000);
+        }
+        world.story();
+        world.send(Command::TruncateItem { item_id: first.clone(), content_index: 0, audio_end_ms: 1000 });
+        world.story()
+    };
+    assert_eq!(truncate_after(crate::session::playback::MAX_SPOKEN - 1), "");
+    assert_eq!(truncate_after(1), "InvalidValue");
+}
+
+#[test]
+fn a_response_follows_a_living_item_once_the_one_before_it_is_deleted() {
+    let (mut world, reply) = in_mid_reply(duplex(Mode::Native));
+    world.wait(6000);
+    world.append(&SPEECH);
+    world.send(commit());
+    while !world.events.iter().any(|(event, _)| matches!(event, Event::ResponseOpened(_))) {
+        world.deliver(1);
+    }
+    let before = |world: &World| {
+        world.events.iter().rev().find_map(|(event, _)| match event {
+            Event::ResponseOpened(response) | Event::ResponseDone(response) => response.previous_item_id.clone(),
+            _ => None,
+        })
+    };
+    world.send(Command::DeleteItem { item_id: before(&world).unwrap() });
+    world.finish_jobs();
+    assert_eq!(before(&world), Some(reply));
+}

@@ -4,14 +4,16 @@
 //! frames until it has one, so audio that comes faster than real time makes the same turns.
 
 mod completeness;
+mod foreground;
 mod overlap;
 
 use std::ops::Range;
 
 use super::input::{Frame, SAMPLES_PER_MS};
-use crate::media::Vad;
+use crate::media::FRAME;
 use crate::protocol::{OverlapReason, TurnDetection};
-pub use completeness::patience_ms;
+pub use completeness::{Completeness, completeness};
+pub use foreground::{Foreground, Voice};
 pub use overlap::{EXPECTED_WORDS, Overlapping, has_words, judge};
 
 const MS: u64 = SAMPLES_PER_MS;
@@ -22,8 +24,8 @@ const SOUND_ENDS: u64 = 192 * MS;
 /// No turn ends sooner than this under `semantic_vad`.
 const SHORTEST_PAUSE: u64 = 256 * MS;
 /// How much speech over a reply is heard before the first check of it, and between checks.
-const FIRST_CHECK: u64 = 240 * MS;
-const NEXT_CHECK: u64 = 160 * MS;
+const FIRST_CHECK: u64 = 208 * MS;
+const NEXT_CHECK: u64 = 96 * MS;
 /// With no filter, this is how long our own echo has to give itself away.
 const ECHO_GRACE: u64 = 160 * MS;
 /// A sound over a reply that has gone on this long without words is dismissed, and listened to afresh.
@@ -36,6 +38,15 @@ pub struct Rules {
     pub ends_turns: bool,
     pub filters_backchannels: bool,
     pub longest_turn: u64,
+}
+
+/// What speech that started now would be spoken over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Over {
+    Nothing,
+    Reply,
+    /// The part of a reply where it asks the caller something.
+    Question,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -72,7 +83,7 @@ struct Turn {
     start: u64,
     voiced: u64,
     pause_start: Option<u64>,
-    over_reply: bool,
+    over: Over,
     standing: Standing,
     draft: Draft,
     closing: Option<Closing>,
@@ -105,9 +116,8 @@ pub enum Closing {
 }
 
 impl Turns {
-    /// `over_reply` says whether speech that started now would overlap a reply.
-    pub fn hear(&mut self, Frame { end, score }: Frame, rules: &Rules, over_reply: bool) {
-        let (frame, TurnDetection { threshold, .. }) = (Vad::FRAME as u64, rules.detection);
+    pub fn hear(&mut self, Frame { end, score }: Frame, rules: &Rules, over: Over) {
+        let (frame, TurnDetection { threshold, .. }) = (FRAME as u64, rules.detection);
         let is_speech = score >= threshold.max(0.02);
         self.now = end;
         let Some(turn) = &mut self.turn else {
@@ -119,8 +129,8 @@ impl Turns {
                     start: end.saturating_sub(padded).max(self.earliest),
                     voiced: std::mem::take(&mut self.run),
                     pause_start: None,
-                    over_reply,
-                    standing: if over_reply {
+                    over,
+                    standing: if over != Over::Nothing {
                         Standing::Doubtful(first_check)
                     } else {
                         Standing::Judged(OverlapReason::Speech)
@@ -140,6 +150,14 @@ impl Turns {
         }
     }
 
+    /// What was taken for the caller's speech from `start` on was not.
+    pub fn pause_from(&mut self, start: u64) {
+        if let Some(turn) = &mut self.turn {
+            turn.pause_start = Some(turn.pause_start.unwrap_or(start).min(start));
+            turn.draft = if turn.draft == Draft::None { Draft::None } else { Draft::Outdated };
+        }
+    }
+
     /// Call until it gives nothing, after every frame and every verdict.
     pub fn next_cue(&mut self, rules: &Rules) -> Option<Cue> {
         let (now, pause) = (self.now, self.pause());
@@ -153,7 +171,10 @@ impl Turns {
             }
             Standing::Doubtful(_) | Standing::Judged(OverlapReason::Speech) => {
                 turn.standing = Standing::Taken;
-                Some(Cue::Started { start: turn.start, over_reply: turn.over_reply.then_some(turn.voiced) })
+                Some(Cue::Started {
+                    start: turn.start,
+                    over_reply: (turn.over != Over::Nothing).then_some(turn.voiced),
+                })
             }
             Standing::Judged(reason) => {
                 let voiced = turn.voiced;
@@ -240,6 +261,10 @@ impl Turns {
     /// Where the open turn starts, doubtful or not.
     pub fn start(&self) -> Option<u64> {
         self.turn.as_ref().map(|turn| turn.start)
+    }
+
+    pub fn is_over_question(&self) -> bool {
+        self.turn.as_ref().is_some_and(|turn| turn.over == Over::Question)
     }
 
     pub fn is_doubtful(&self) -> bool {

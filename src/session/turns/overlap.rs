@@ -3,19 +3,23 @@
 use crate::protocol::OverlapReason;
 
 /// Given to hearing as what came before. One syllable has no context of its own, and is easily misspelt.
-pub const EXPECTED_WORDS: &str = "Mm-hmm. Yeah. Uh-huh. Oh. Sure. Yes. I see. Wait. Stop. No.";
+pub const EXPECTED_WORDS: &str =
+    "Two. Okay. Mm-hmm. Six. Yeah. Uh-huh. Wait. Oh. Sure. Nine. Yes. Stop. I see. Right. No.";
 /// A listener says these to mean "go on".
 const BACKCHANNELS: &str = "absolutely, all right, alright, cool, correct, exactly, fine, go on, good, got it, \
     gotcha, great, i know, i see, indeed, interesting, ja, makes sense, nice, of course, ok, okay, oui, really, \
     right, si, sure, sí, that's right, true, wow, ya, yah, yay, yea, yeah, yep, yes, yup, うん, はい, 嗯, 嗯嗯, 好, 好的, 对";
 /// One of these is an interruption all by itself.
-const STOPPERS: &str = "actually again but cancel enough excuse faster hang hey hold louder next no nope pardon \
+const STOPPERS: &str = "actually again cancel enough excuse faster hang hey hold louder next nope pardon \
     pause please quiet repeat shut skip slower sorry stop wait weight what wrong";
 /// A sentence that starts with one of these is no backchannel, however little of it has been heard.
-const OPENERS: &str = "can could did do does don't give how is let let's tell what's when where which who why \
+pub(super) const OPENERS: &str = "can could did do does don't give how is let let's tell what's when where which who why \
     would";
+const DIGITS: &str = "zero one two three four five six seven eight nine";
+/// What Whisper often makes of a murmur.
+const MISHEARD_MURMURS: &str = "but bye hello no well";
 /// What Whisper writes for a sound that is not speech.
-const INVENTIONS: &[&str] = &["bye", "so", "thank you", "thanks", "thanks for watching", "the", "you"];
+const INVENTIONS: &[&str] = &["so", "thank you", "thanks", "thanks for watching", "the", "you"];
 
 pub struct Overlapping<'a> {
     pub transcript: &'a str,
@@ -23,6 +27,8 @@ pub struct Overlapping<'a> {
     pub confidence: f32,
     /// The text of the reply that it overlaps.
     pub reply: &'a str,
+    /// The reply was asking something when it began.
+    pub is_answer: bool,
     pub has_ended: bool,
     /// It has gone on longer than a backchannel does.
     pub is_long: bool,
@@ -50,23 +56,31 @@ pub fn judge(sound: &Overlapping) -> OverlapReason {
         return OverlapReason::Noise;
     }
     let rest = without_backchannels(&heard, !sound.has_ended);
-    let Some(first) = rest.first() else { return OverlapReason::Backchannel };
+    let Some(first) = rest.first() else {
+        return if sound.is_answer { OverlapReason::Speech } else { OverlapReason::Backchannel };
+    };
     if is_echo(&heard, &words(sound.reply)) {
         return OverlapReason::Echo;
     }
-    // The shorter the sound and the odder its words, the likelier it is a backchannel misheard.
-    let needed = match rest.len() {
+    // The less has been heard and the odder its words, the likelier it is a backchannel misheard.
+    let needed = match heard.len() {
         _ if sound.is_long => 0.02,
-        _ if is_among(OPENERS, first) => 0.08,
-        _ if is_among(STOPPERS, first) => 0.15,
+        1 if is_among(MISHEARD_MURMURS, first) => 0.45,
+        _ if sound.has_ended && is_digits(first) => 0.05,
+        _ if sound.has_ended => 0.15,
+        _ if is_among(OPENERS, first) || is_among(STOPPERS, first) || is_digits(first) => 0.25,
         1 => 0.5,
         2 => 0.3,
-        _ => 0.15,
+        _ => 0.2,
     };
     if sound.confidence >= needed { OverlapReason::Speech } else { OverlapReason::Noise }
 }
 
-fn is_among(list: &str, word: &str) -> bool {
+pub(super) fn is_digits(word: &str) -> bool {
+    is_among(DIGITS, word) || word.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+pub(super) fn is_among(list: &str, word: &str) -> bool {
     list.split(' ').any(|listed| listed == word)
 }
 
@@ -117,14 +131,16 @@ mod tests {
             ("Yeah, but", false, Speech),
             ("Louder!", true, Speech),
             ("Rye", false, Noise),
-            ("Bow.", true, Noise),
+            ("Seven", false, Speech),
+            ("No.", true, Noise),
+            ("No, I", false, Speech),
             ("...", true, Noise),
             ("Thank you.", true, Noise),
             ("capital of France is", false, Echo),
             ("And the capital of Spain, what is that?", false, Speech),
         ] {
             assert_eq!(
-                judge(&Overlapping { transcript, confidence: 0.3, reply, has_ended, is_long: false }),
+                judge(&Overlapping { transcript, confidence: 0.3, reply, is_answer: false, has_ended, is_long: false }),
                 reason,
                 "{transcript}"
             );

@@ -14,7 +14,7 @@ pub enum Phase {
     /// For something to say, in this voice and in answer to this prompt.
     Waiting(usize, Arc<Prompt>),
     Speaking,
-    /// Any more text is passed on unspoken.
+    /// Any more text is cut.
     #[default]
     Finished,
 }
@@ -27,7 +27,10 @@ pub struct SpokenReply {
     pub has_begun: bool,
     /// The text after `tokens`.
     pub pieces: Vec<String>,
-    pub tokens: VecDeque<u32>,
+    /// Each with its share of the text's bytes.
+    pub tokens: VecDeque<(u32, usize)>,
+    /// The bytes of the tokens that it has read.
+    pub reached: usize,
     /// The text that code2wav has not been sent.
     unsent: String,
     pub is_written: bool,
@@ -88,6 +91,7 @@ impl SpokenReply {
         Codes {
             frames: take(&mut self.chunk),
             text: take(&mut self.unsent),
+            reached: self.reached,
             is_written: self.is_written,
             is_last: false,
         }

@@ -5,7 +5,7 @@
 mod open;
 
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::calls::settle_once;
 use super::context::Context;
@@ -19,12 +19,15 @@ use crate::media::Picture;
 use crate::protocol::*;
 use crate::session::conversation::{Conversation, not_found};
 use crate::session::jobs::{Owner, failure};
-use crate::session::playback::PlaybackLog;
+use crate::session::playback::{MAX_SPOKEN, PlaybackLog};
+use crate::session::turns::Over;
 use crate::session::watch::Watch;
 pub use open::{Cause, Ended, Options};
 use open::{OpenResponse, is_whole};
 
 const MAX_OPEN: usize = 8;
+/// Speech that starts this near a reply's end is an answer to it.
+const LAST_WORD: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub struct Responses {
@@ -88,6 +91,7 @@ impl Responses {
     pub fn advance(&mut self, cx: &mut Context, conversation: &mut Conversation, mut sources: Sources) {
         let mut index = 0;
         while index < self.open.len() {
+            self.open[index].relink(conversation);
             self.start(cx, conversation, &mut sources, index);
             match self.stream(cx, conversation, sources.caller, index) {
                 Some(status) => self.end(cx, conversation, sources.vision, index, status),
@@ -167,6 +171,7 @@ impl Responses {
         index: usize,
         status: ResponseStatus,
     ) {
+        self.open[index].relink(conversation);
         let mut ended = self.open.remove(index).end(cx, &mut self.playback, status);
         let response = &mut ended.response;
         response.frames = vision.feed().counts;
@@ -252,10 +257,17 @@ impl Responses {
         audio_end_ms: u64,
     ) -> Result<(), Error> {
         let spoken = self.playback.find_mut(|ids| ids.item_id == item_id);
-        if spoken.is_none()
-            && conversation.get(&item_id).ok_or_else(|| not_found(&item_id))?.kind != ItemKind::Message(Role::Assistant)
-        {
-            return Err(Error::new(Code::InvalidValue, "only an assistant's message can be truncated").at("item_id"));
+        if spoken.is_none() {
+            let item = conversation.get(&item_id).ok_or_else(|| not_found(&item_id))?;
+            let refusal = |message: String| Err(Error::new(Code::InvalidValue, message).at("item_id"));
+            if item.kind != ItemKind::Message(Role::Assistant) {
+                return refusal("only an assistant's message can be truncated".into());
+            }
+            if matches!(item.content[..], [Part::Audio { duration_ms: 1.., .. }]) {
+                return refusal(format!(
+                    "only the latest {MAX_SPOKEN} spoken replies can be truncated; delete it instead"
+                ));
+            }
         }
         if content_index != 0 {
             let message = "a reply has one part, so content_index must be 0";
@@ -387,6 +399,14 @@ impl Responses {
 
     pub fn is_remarking(&self) -> bool {
         self.open.iter().any(|open| open.remark().is_some())
+    }
+
+    pub fn spoken_over(&self, now: Instant) -> Over {
+        match self.is_replying_at(now + LAST_WORD) {
+            false => Over::Nothing,
+            true if self.playback.is_asking(now) => Over::Question,
+            true => Over::Reply,
+        }
     }
 
     /// Generation ends long before playback, so the caller can talk over a reply that is done.

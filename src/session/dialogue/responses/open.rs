@@ -162,6 +162,17 @@ impl OpenResponse {
         }
     }
 
+    /// Its later events name the item before each of its own, which may have been deleted or trimmed meanwhile.
+    pub fn relink(&mut self, conversation: &Conversation) {
+        let Response { item, previous_item_id, calls, .. } = &mut self.response;
+        let links = calls.iter_mut().map(|call| (&call.item_id, &mut call.previous_item_id));
+        for (id, previous) in links.chain([(&item.id, previous_item_id)]) {
+            if previous.as_ref().is_some_and(|previous| conversation.get(previous).is_none()) {
+                *previous = conversation.id_before(id);
+            }
+        }
+    }
+
     pub fn response(&self) -> &Response {
         &self.response
     }
@@ -261,9 +272,9 @@ impl OpenResponse {
         let mut messages = match &self.input {
             Some(input) => {
                 let instructions = instructions.unwrap_or(&cx.config.instructions);
-                input.messages(instructions, None, &HashMap::new(), prompt.vision.embeddings())
+                input.messages(instructions, None, &HashMap::new(), prompt.vision.embeddings(), None)
             }
-            None => prompt.history(cx, instructions, Some(&response.item.id)),
+            None => prompt.history(cx, instructions, Some(&response.item.id), None),
         };
         if let Frames::Chosen(frames) = &self.frames {
             prompt.show_frames(cx, &mut messages, frames);
