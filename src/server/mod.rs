@@ -28,6 +28,8 @@ use tokio::sync::{oneshot, watch};
 use crate::config::{self, Config};
 use crate::engine::Engine;
 use crate::metrics::METRICS;
+use crate::models::smart_turn;
+use crate::pool::{self, Priority};
 use crate::protocol::{RANDOM_WEIGHTS, ServerFacts};
 use crate::session::Sessions;
 use refusal::Refusal;
@@ -74,6 +76,7 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
         () = signals.next() => return Ok(()),
         engine = engine => engine.context("loading the models failed")??,
     };
+    pool::spawn(Priority::Bulk, smart_turn::load);
     let warm = Warm { facts: facts(&config, &engine), sessions: Sessions::new(engine.clone(), config.session) };
     announce.send_replace(Phase::Serving(warm.clone()));
     actix_web::rt::spawn(trimming);

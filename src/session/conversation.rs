@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
+use super::turns::is_sentence;
 use super::vision::EmbeddingCache;
 use crate::config;
 use crate::engine::{self, Embeddings, MAX_SOUND_SECONDS, Message, Transcript};
@@ -301,8 +302,8 @@ fn without_blanks(messages: impl Iterator<Item = Message>) -> Vec<Message> {
             continue;
         }
         // Anything less than a sentence is the rest of the earlier one.
-        let is_sentence = !message.text.starts_with(char::is_lowercase) && message.text.split_whitespace().count() > 2;
-        if std::mem::take(&mut follows_unheard) && is_sentence && message.role == engine::Role::User {
+        let stands_alone = !message.text.starts_with(char::is_lowercase) && is_sentence(&message.text);
+        if std::mem::take(&mut follows_unheard) && stands_alone && message.role == engine::Role::User {
             message.text.insert_str(0, "\n\nFirst answer this: ");
         }
         kept.push(message);

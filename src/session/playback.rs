@@ -9,10 +9,10 @@ use crate::protocol::{HistoryPolicy, Playback, ResponseIds, TextMark};
 /// The spoken replies that can still be acknowledged or truncated.
 pub const MAX_SPOKEN: usize = 64;
 /// A caller may answer a question this long before its last word ends, or this long after.
-const EARLY_ANSWER_MS: u64 = 1500;
+const EARLY_ANSWER_MS: u64 = 1200;
 const LATE_ANSWER_MS: u64 = 1200;
 /// A reply's last sentence asks for an answer if it has one of these, question mark or not.
-const REQUESTS: [&str; 5] = ["confirm", "let me know", "please", "say ", "tell me"];
+const REQUESTS: [&str; 5] = [" confirm ", " let me know ", " say ", " spell ", " tell me "];
 
 /// The latest spoken replies, open or not, oldest first.
 #[derive(Default)]
@@ -167,7 +167,8 @@ impl Spoken {
     fn ends_in_request(&self) -> bool {
         let mut sentences = self.text.trim_end().split_inclusive(['.', '!', '?', '。', '？']).rev();
         let last = sentences.next().unwrap_or_default().to_lowercase();
-        REQUESTS.iter().any(|request| last.contains(request))
+        let words = format!(" {} ", last.replace(|letter: char| letter.is_ascii_punctuation(), " "));
+        REQUESTS.iter().any(|request| words.contains(request))
             || [&last, sentences.next().unwrap_or_default()].iter().any(|sentence| sentence.ends_with(['?', '？']))
     }
 
@@ -274,6 +275,7 @@ mod tests {
         };
         assert_eq!(asking("Shall I book it?"), "...?");
         assert_eq!(asking("I have booked it."), "....");
+        assert_eq!(asking("Please hold, it's confirmed."), "....");
         assert_eq!(asking("Say yes to book."), "...?");
         assert_eq!(asking("Is that all? It is the last table."), "..???..?");
         assert_eq!(asking("Why? Nobody knows. It is a long story."), "???.....");

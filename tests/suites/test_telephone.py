@@ -70,12 +70,15 @@ def transcripts(caller, count):
 
 def test_yes_over_the_end_of_a_question_is_its_answer_and_earlier_it_is_not(dial):
     caller = dial()
-    events = caller.ask(OFFER)
-    ends = time.monotonic() + len(audio_of(events)) / 2 / RATE
+    caller.write(OFFER)
+    caller.send("response.create")
+    events, began = caller.until("audio.delta"), time.monotonic()
+    events += caller.until("response.done")
+    ends = began + len(audio_of(events)) / 2 / RATE
     assert text_of(events).endswith("?")
     caller.hear(turn("yeah"))
     assert caller.sync() == []
-    time.sleep(ends - time.monotonic() - 1.1)
+    time.sleep(ends - time.monotonic() - 0.8)
     caller.hear(turn("yeah"))
     assert of_type(caller.until("response.done"), "committed")
 
@@ -122,10 +125,17 @@ def test_a_prompt_never_comes_back_as_the_transcript(server, call, name):
     assert transcripts(caller, 1) == [uploaded.text] == [""]
 
 
+def test_a_prompt_does_not_fill_the_silence_after_a_question(call):
+    caller = call(session={"audio": {"input": {"turn_detection": None, "transcription": {"prompt": PROMPT}}}})
+    caller.append(np.append(speech("france"), hiss(45, -40)))
+    caller.send("input_audio_buffer.commit")
+    assert words(transcripts(caller, 1)[0]) == words("What is the capital of France?")
+
+
 def test_a_call_keeps_its_language_until_a_long_utterance_changes_it(dial):
     caller = dial(create_response=False)
     sounds = [speech("france"), russian("Хорошо."), russian("Скажите, пожалуйста, который сейчас час?")]
     for count, sound in enumerate(sounds, 1):
         caller.hear(np.append(sound, silence(1)))
         heard = transcripts(caller, count)
-    assert [text.isascii() for text in heard] == [True, True, False], heard
+    assert all(heard) and [text.isascii() for text in heard] == [True, True, False], heard

@@ -37,6 +37,6 @@ pub async fn run(plan: &Plan, narrate: Narrate<'_>) -> Result<Report> {
         scripts.push(Script::new(scene, index, plan.seed, &plan.recordings, narrate)?);
     }
     let play = |script| trial::play(script, &plan.server, plan.line, &plan.turn_detection);
-    let outcomes = stream::iter(scripts).map(play).buffered(plan.callers);
-    Ok(Report::new(&plan.scenes, outcomes.try_collect().await?))
+    let outcomes: Vec<_> = stream::iter(scripts).map(play).buffered(plan.callers).try_collect().await?;
+    Ok(Report::new(&plan.scenes, outcomes.into_iter().flatten().collect()))
 }

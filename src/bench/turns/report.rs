@@ -38,10 +38,11 @@ impl Report {
     pub fn new(scenes: &[Scene], trials: Vec<Outcome>) -> Self {
         let summarise = |&scene: &Scene| {
             let own = || trials.iter().filter(move |outcome| outcome.scene == scene);
-            let rate = |test: fn(&Outcome) -> bool| own().filter(|own| test(own)).count() as f64 / own().count() as f64;
+            let count = own().count();
+            let rate = |test: fn(&Outcome) -> bool| own().filter(|own| test(own)).count() as f64 / count.max(1) as f64;
             Summary {
                 scene,
-                trials: own().count(),
+                trials: count,
                 right_rate: rate(is_right),
                 takeover_rate: rate(|outcome| outcome.takeover),
                 ended_turn_in_pause_rate: rate(|outcome| outcome.ended_turn_in_pause),
@@ -93,6 +94,7 @@ impl fmt::Display for Summary {
             }
             Interruption | LoneWord | OverEcho => format!("stopped {right}{}; {takeovers}", timing(self.stop_ms)),
             Backchannel | Noise | Echo | Tone => format!("left alone {right}"),
+            Answer if self.trials == 0 => "the server would not repeat the question".into(),
             Answer => format!("answered {right}"),
             RoomVoice | Quiet => format!("one turn, ended on time {right}{}", timing(self.turn_end_ms)),
             Hold => format!("no words and no reply {right}"),

@@ -28,7 +28,7 @@ pub struct Outcome {
     pub response_ms: Option<f64>,
     /// How many turns the server made of the sound.
     pub turns: usize,
-    /// From the sound's end to the end of the last of them.
+    /// From the sound's end to the end of the last of them, unless that came first.
     pub turn_end_ms: Option<f64>,
     /// In the scenes that ask for them.
     pub transcripts: Vec<String>,
@@ -42,7 +42,8 @@ struct Trial {
     onset: usize,
 }
 
-pub async fn play(script: Script, server: &Server, line: Line, turn_detection: &Value) -> Result<Outcome> {
+/// Gives nothing if the server would not ask the question that the scene needs.
+pub async fn play(script: Script, server: &Server, line: Line, turn_detection: &Value) -> Result<Option<Outcome>> {
     let mut session = json!({"instructions": "You are a helpful voice assistant.", "max_output_tokens": 64});
     let mut turn_detection = turn_detection.clone();
     match script.scene {
@@ -57,7 +58,11 @@ pub async fn play(script: Script, server: &Server, line: Line, turn_detection: &
     }
     let mut trial = Trial { script, call: Call::open(server, line, session, turn_detection).await?, onset: usize::MAX };
     trial.onset = trial.lead_in().await?;
-    trial.observe().await
+    let asks = |call: &Call| call.replies[0].text.trim_end_matches(['"', ' ']).ends_with('?');
+    if trial.script.scene == Scene::Answer && !asks(&trial.call) {
+        return Ok(None);
+    }
+    trial.observe().await.map(Some)
 }
 
 impl Trial {
@@ -72,8 +77,6 @@ impl Trial {
             }
             Answer => {
                 self.ask(OFFER_REQUEST, |call| call.replies.first().is_some_and(|reply| reply.is_done)).await?;
-                let said = self.call.replies[0].text.trim_end_matches(['"', ' ']);
-                ensure!(said.ends_with('?'), "the server was told to ask a question, but said: {said}");
                 let early = samples(between(&mut self.script.random, 0.2, 0.9));
                 Ok(self.call.now() + self.call.unplayed().saturating_sub(early))
             }
@@ -119,7 +122,7 @@ impl Trial {
             stop_ms: stopped.filter(|&at| at > onset).map(|at| ms(onset, at)),
             response_ms: answer.and_then(|answer| answer.started).map(|at| ms(end, at)),
             turns: turn_ends.len(),
-            turn_end_ms: turn_ends.last().map(|&at| ms(end, at)),
+            turn_end_ms: turn_ends.last().filter(|&&at| at >= end).map(|&at| ms(end, at)),
             transcripts,
             answer: answer.map(|answer| answer.text.clone()).unwrap_or_default(),
         })

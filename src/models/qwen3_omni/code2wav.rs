@@ -37,12 +37,12 @@ pub struct Codes {
     pub frames: Vec<Vec<u32>>,
     /// What has been written since the last chunk. It runs ahead of the sound.
     pub text: String,
-    /// How many bytes of the reply's text the talker has read.
-    pub reached: usize,
     /// No more text will follow.
     pub is_written: bool,
     /// Nothing of this reply will.
     pub is_last: bool,
+    /// The speech ended before the text did, so the words that it had no time for were never said.
+    pub is_cut_short: bool,
 }
 
 #[derive(Deserialize)]
@@ -150,14 +150,15 @@ impl<B: Backend> Code2wav<B> {
 /// Sends on the words and sound of the chunks that have no frames left.
 fn send_finished(Sequence { state, outputs, .. }: &mut Sequence<State, Speech>) {
     while state.chunks.front().is_some_and(|chunk| chunk.frames.is_empty()) {
-        let Codes { text, reached, is_written, is_last, .. } = state.chunks.pop_front().unwrap_or_default();
+        let Codes { text, is_written, is_last, is_cut_short, .. } = state.chunks.pop_front().unwrap_or_default();
         state.words.add_text(&text, is_written);
         if !state.sound.is_empty() {
             outputs.extend(state.words.add_sound(state.sound.len(), SAMPLE_RATE).map(Speech::Clause));
             outputs.push(Speech::Audio(take(&mut state.sound)));
         }
         if is_last {
-            outputs.extend(take(&mut state.words).finish(reached, SAMPLE_RATE).map(Speech::Clause));
+            let rest = take(&mut state.words).finish(SAMPLE_RATE);
+            outputs.extend(rest.filter(|_| !is_cut_short).map(Speech::Clause));
             state.frames = 0;
         }
     }

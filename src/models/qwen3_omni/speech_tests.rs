@@ -211,6 +211,19 @@ fn a_talker_that_does_not_end_is_stopped() {
 }
 
 #[test]
+fn speech_that_ends_before_its_text_says_so() {
+    let b = &mut cpu();
+    // Only the first may choose to end.
+    let cut_short = [false, true].map(|is_random| {
+        let talker = load_talker(b, is_random);
+        let codes =
+            run(b, &talker, vec![script(Arc::default(), &Vec::from_iter((11..31).cycle().take(300)))]).remove(0);
+        codes.last().is_some_and(|last| last.is_last && last.is_cut_short)
+    });
+    assert_eq!(cut_short, [true, false]);
+}
+
+#[test]
 fn a_prompt_may_not_take_the_pages_that_replies_need_to_go_on() {
     let b = &mut cpu();
     let mut talker = load_talker(b, true);

@@ -28,12 +28,9 @@ impl WordTimes {
         self.take(words.last()?.text_end, words, samples)
     }
 
-    /// The text that is left when the sound has ended, without any word past the byte that the talker `reached`.
-    pub fn finish(mut self, reached: usize, sample_rate: u32) -> Option<Clause> {
-        let mut words = self.words_before(usize::MAX, sample_rate);
-        words.retain(|word| self.said + word.text_end <= reached);
-        let is_whole = self.said + self.unsaid.len() <= reached;
-        self.take(if is_whole { self.unsaid.len() } else { words.last()?.text_end }, words, 0)
+    /// All the text that is left when the sound has ended.
+    pub fn finish(mut self, sample_rate: u32) -> Option<Clause> {
+        self.take(self.unsaid.len(), self.words_before(usize::MAX, sample_rate), 0)
     }
 
     fn words_before(&self, until: usize, sample_rate: u32) -> Vec<WordMark> {
@@ -79,18 +76,7 @@ mod tests {
         assert_eq!(short(times.add_sound(300, 1000)), "\"One two\"[195, 455] 300");
         times.add_text(" 你好", true);
         assert_eq!(short(times.add_sound(300, 1000)), "\" three\"[545] 300");
-        assert_eq!(short(times.finish(20, 1000)), "\" 你好\"[505, 700] 0");
-    }
-
-    #[test]
-    fn text_that_the_talker_never_reached_is_cut() {
-        let left = [0, 7, 12, 14].map(|reached| {
-            let mut times = WordTimes::default();
-            times.add_text("One two three ", true);
-            times.add_sound(100, 1000);
-            times.finish(reached, 1000).map(|clause| clause.text).unwrap_or_default()
-        });
-        assert_eq!(left, ["", " two", " two", " two three "]);
+        assert_eq!(short(times.finish(1000)), "\" 你好\"[505, 700] 0");
     }
 
     #[test]

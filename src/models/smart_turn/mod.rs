@@ -35,10 +35,16 @@ struct Network<B: Backend> {
     classifier_norm: Norm<B::Tensor>,
 }
 
+static NETWORK: LazyLock<Network<Cpu>> =
+    LazyLock::new(|| Network::new(&mut Cpu::on_this_thread(), Precision::Int8).expect("it is built in"));
+
+/// Otherwise the first caller to need it would wait while it is unpacked.
+pub fn load() {
+    LazyLock::force(&NETWORK);
+}
+
 /// The probability that this 16 kHz speech ends a turn. It takes this thread for some tens of milliseconds.
 pub fn sounds_finished(samples: &[f32]) -> f32 {
-    static NETWORK: LazyLock<Network<Cpu>> =
-        LazyLock::new(|| Network::new(&mut Cpu::on_this_thread(), Precision::Int8).expect("it is built in"));
     NETWORK.run(&mut Cpu::on_this_thread(), samples)
 }
 

@@ -73,6 +73,16 @@ fn speech_is_found_over_a_tune() {
 }
 
 #[test]
+fn a_faint_hum_does_not_delay_speech() {
+    let first = |hum: f32| {
+        let mut sound = [vec![0.0; 32_000], question()].concat();
+        sound.iter_mut().enumerate().for_each(|(n, sample)| *sample += hum * (TAU * 180.0 * n as f32 / 16e3).sin());
+        scores(&sound).iter().position(|score| *score >= 0.5).unwrap()
+    };
+    assert!(first(0.0025) <= first(0.0) + 2, "{} and {}", first(0.0025), first(0.0));
+}
+
+#[test]
 fn quiet_speech_over_hiss_ends_on_time() {
     let speech = Vec::from_iter(question().iter().map(|sample| sample * 0.06));
     let scores = scores(&over_hiss(&[&speech[..], &[0.0; 48_000]].concat(), 0.0003));

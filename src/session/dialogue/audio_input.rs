@@ -156,7 +156,9 @@ impl AudioInput {
         };
         let score = if self.is_echo(end) { 0.0 } else { score };
         let is_room = rules.ends_turns && self.is_room(end, power, score >= rules.detection.threshold.max(0.02));
-        if !is_room && detected >= FAINT_SPEECH.min(rules.detection.threshold) {
+        // Between turns the room's voice is kept, since a client that commits it knows better.
+        let is_kept = !is_room || self.turns.start().is_none();
+        if is_kept && detected >= FAINT_SPEECH.min(rules.detection.threshold) {
             self.last_voice = end;
             self.uncommitted.voiced += FRAME as u64;
             self.uncommitted.may_hold_speech |= self.uncommitted.voiced >= SHORTEST_WORD as u64;
@@ -210,6 +212,10 @@ impl AudioInput {
         let cue = self.manual_cue.take().or_else(|| self.turns.next_cue(&rules(cx)))?;
         match cue {
             Cue::Started { start, .. } => {
+                if cx.ends_turns() {
+                    // Echo and backchannels that came before the turn are no part of it.
+                    self.uncommitted.voiced = self.uncommitted.voiced.min(self.last_voice.saturating_sub(start));
+                }
                 let item_id = self.uncommitted.item_id.get_or_insert_with(|| new_id("item")).clone();
                 if cx.ends_turns() || cx.reports_decisions() {
                     cx.emit(Event::SpeechStarted { item_id, audio_start_ms: start / SAMPLES_PER_MS });

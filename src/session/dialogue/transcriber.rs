@@ -16,7 +16,7 @@ use crate::session::conversation::spoken;
 use crate::session::input::SAMPLES_PER_MS;
 use crate::session::jobs::{Order, Owner, failure};
 use crate::session::settings::language;
-use crate::session::turns::{Completeness, DRAFT_PAUSE, EXPECTED_WORDS, completeness, has_words};
+use crate::session::turns::{Completeness, DRAFT_PAUSE, EXPECTED_WORDS, completeness, has_words, is_sentence};
 
 /// With this many turns waiting to be transcribed, further input waits too.
 const MAX_AWAITED: usize = 4;
@@ -28,6 +28,8 @@ const PIECE_VOICE: u64 = 3000 * SAMPLES_PER_MS;
 const SEQUEL_VOICE: u64 = 400 * SAMPLES_PER_MS;
 /// A turn with less speech than this is too short to change the call's language.
 const LANGUAGE_VOICE: u64 = 1200 * SAMPLES_PER_MS;
+/// Longer audio may be heard in several windows, and some of those may have no speech.
+const ONE_WINDOW: u64 = 20_000 * SAMPLES_PER_MS;
 /// 25 dB. Sound after a draft that is this far below its loudest frame is taken to hold no words.
 const QUIET: f32 = 1.0 / 300.0;
 
@@ -38,7 +40,7 @@ pub struct Transcriber {
     draft: Option<Draft>,
     pieces: Vec<Piece>,
     awaited: Vec<Awaited>,
-    /// The call's language: that of the last turn with three words or more.
+    /// The call's language: that of the last turn that was a sentence.
     language: Option<String>,
     events: VecDeque<TranscriptEvent>,
 }
@@ -293,7 +295,7 @@ impl Transcriber {
         if !has_words(&transcript.text) {
             transcript.text.clear();
         }
-        if transcript.text.split_whitespace().nth(2).is_some() && !transcript.language.is_empty() {
+        if is_sentence(&transcript.text) && !transcript.language.is_empty() {
             self.language = Some(transcript.language.clone());
         }
         self.events.push_back(TranscriptEvent::Final(destination, transcript));
@@ -304,13 +306,12 @@ impl Transcriber {
         self.pieces.pop_if(|piece| audio.voiced() < piece.voiced + SEQUEL_VOICE);
         let span = self.pieces.last().map_or(turn.start, |piece| piece.end)..turn.end;
         let mut rest = self.utterance(cx, audio.samples(span.clone()).collect());
-        rest.needs_vad = !audio.may_hold_speech();
+        rest.needs_vad = !audio.may_hold_speech() || span.end > span.start + ONE_WINDOW;
         if audio.voiced() < LANGUAGE_VOICE {
             rest.language = rest.language.or(self.language.clone());
         }
         if let Some(Piece { transcript: earlier, .. }) = self.pieces.last() {
-            let is_telling = earlier.text.split_whitespace().count() > 2;
-            rest.language = rest.language.or(is_telling.then(|| earlier.language.clone()));
+            rest.language = rest.language.or(is_sentence(&earlier.text).then(|| earlier.language.clone()));
             rest.prompt = Some(format!("{} {}", rest.prompt.unwrap_or_default(), earlier.text));
         }
         (span, rest)

@@ -3,6 +3,8 @@
 //! A voice's own soft syllables are as faint as the room's loud ones, so no frame can be judged alone. Faint speech
 //! that follows the caller's counts as theirs, until there is enough of it to show that it is much fainter on average.
 
+use std::ops::Range;
+
 use crate::media::FRAME;
 use crate::session::input::SAMPLES_PER_MS as MS;
 
@@ -23,6 +25,11 @@ const PAUSE: u64 = 500 * MS;
 /// After this much silence the caller's level fades by 2 dB a second, so that one who has moved away is heard again.
 const FADES_AFTER: u64 = 2000 * MS;
 const FADE: f32 = 0.9927;
+/// A faint "Hello?" is a burst of speech within these lengths, and then a wait. A room seldom stops to be answered,
+/// so after each the caller's level is taken to be 6 dB lower.
+const CALL_OUT: Range<u64> = 160 * MS..2500 * MS;
+const WAIT: u64 = 800 * MS;
+const SOFTER: f32 = 0.25;
 const ROOM_FORGOTTEN: u64 = 5000 * MS;
 /// Per loud frame: the mean covers about two seconds of vowels.
 const MEMORY: f32 = 0.99;
@@ -45,6 +52,8 @@ pub struct Foreground {
     faint: Option<Stretch>,
     silence: u64,
     room_voice: u64,
+    /// The faint speech since the last wait, unless the caller has spoken since.
+    call_out: Option<u64>,
 }
 
 #[derive(Default)]
@@ -64,7 +73,9 @@ impl Foreground {
         let Some(faint) = &mut self.faint else {
             let is_near = power >= level * if self.room_voice >= STRETCH_VOICE { NEAR } else { NEAR_IN_QUIET_ROOM };
             self.onset = if is_speech && is_near { self.onset + frame } else { 0 };
-            self.room_voice += if is_speech && !is_near { frame } else { 0 };
+            let faint = if is_speech && !is_near { frame } else { 0 };
+            self.room_voice += faint;
+            self.call_out = self.call_out.map(|length| length + faint).filter(|_| self.onset < ONSET);
             if self.onset >= ONSET {
                 (self.onset, self.faint) = (0, Some(Stretch::default()));
             }
@@ -93,6 +104,9 @@ impl Foreground {
     fn forget(&mut self) {
         if self.silence >= PAUSE {
             self.faint = None;
+        }
+        if self.silence >= WAIT && self.call_out.replace(0).is_some_and(|length| CALL_OUT.contains(&length)) {
+            (self.level.0, self.room_voice) = (self.level.0 * SOFTER, 0);
         }
         if self.silence >= FADES_AFTER {
             // The mean also counts for less against new speech. Far below any voice, it is dropped.
@@ -138,5 +152,12 @@ mod tests {
     #[test]
     fn a_caller_who_has_moved_away_is_heard_again_after_a_silence() {
         assert_eq!(heard([(1600, Some(0)), (8000, None), (1600, Some(-24))]), [1600, 0, 1600]);
+    }
+
+    #[test]
+    fn a_faint_caller_who_calls_out_and_waits_is_heard_the_second_time() {
+        let (wait, hello) = ((1024, None), (640, Some(-18)));
+        assert_eq!(heard([(1600, Some(0)), wait, hello, wait, hello]), [1600, 0, 0, 0, 640]);
+        assert_eq!(heard([(1600, Some(0)), wait, (4800, Some(-18)), wait, hello]), [1600, 0, 0, 0, 0]);
     }
 }

@@ -21,6 +21,8 @@ const MISHEARD_MURMURS: &str = "but bye hello no well";
 /// What Whisper writes for a sound that is not speech.
 const INVENTIONS: &[&str] = &["so", "thank you", "thanks", "thanks for watching", "the", "you"];
 
+const SHORT_ANSWER_WORDS: usize = 3;
+
 pub struct Overlapping<'a> {
     pub transcript: &'a str,
     /// How sure hearing is of its first word.
@@ -38,6 +40,12 @@ pub fn has_words(transcript: &str) -> bool {
     transcript.chars().any(char::is_alphanumeric)
 }
 
+/// Three words, or as much in a script that has no spaces.
+pub fn is_sentence(text: &str) -> bool {
+    let unspaced = text.chars().filter(|letter| matches!(letter, '\u{e00}'..'\u{f00}' | '\u{3040}'..'\u{a000}'));
+    text.split_whitespace().count() >= 3 || unspaced.count() >= 5
+}
+
 pub(super) fn words(text: &str) -> Vec<String> {
     let spelled = text.to_lowercase().replace('’', "'");
     spelled.split(|c: char| !c.is_alphanumeric() && c != '\'').filter(|word| has_words(word)).map(Into::into).collect()
@@ -52,12 +60,18 @@ pub(super) fn is_murmur(word: &str) -> bool {
 
 pub fn judge(sound: &Overlapping) -> OverlapReason {
     let heard = words(sound.transcript);
-    if heard.is_empty() || (!sound.is_long && INVENTIONS.contains(&heard.join(" ").as_str())) {
+    let is_sure_answer = sound.is_answer && sound.confidence >= 0.5;
+    let may_be_invented = !sound.is_long && !is_sure_answer && INVENTIONS.contains(&heard.join(" ").as_str());
+    if heard.is_empty() || may_be_invented {
         return OverlapReason::Noise;
+    }
+    // An answer may repeat the question's words. Waiting for its end lets more of the question be heard.
+    if sound.is_answer && sound.has_ended && heard.len() <= SHORT_ANSWER_WORDS {
+        return if sound.confidence >= 0.05 { OverlapReason::Speech } else { OverlapReason::Noise };
     }
     let rest = without_backchannels(&heard, !sound.has_ended);
     let Some(first) = rest.first() else {
-        return if sound.is_answer { OverlapReason::Speech } else { OverlapReason::Backchannel };
+        return if sound.is_answer && sound.has_ended { OverlapReason::Speech } else { OverlapReason::Backchannel };
     };
     if is_echo(&heard, &words(sound.reply)) {
         return OverlapReason::Echo;
@@ -65,7 +79,13 @@ pub fn judge(sound: &Overlapping) -> OverlapReason {
     // The less has been heard and the odder its words, the likelier it is a backchannel misheard.
     let needed = match heard.len() {
         _ if sound.is_long => 0.02,
-        1 if is_among(MISHEARD_MURMURS, first) => 0.45,
+        1 if is_among(MISHEARD_MURMURS, first) => {
+            if sound.has_ended {
+                0.3
+            } else {
+                0.45
+            }
+        }
         _ if sound.has_ended && is_digits(first) => 0.05,
         _ if sound.has_ended => 0.15,
         _ if is_among(OPENERS, first) || is_among(STOPPERS, first) || is_digits(first) => 0.25,
@@ -120,6 +140,29 @@ mod tests {
     use super::*;
 
     #[test]
+    fn any_short_answer_to_a_question_counts_once_it_has_ended() {
+        let reply = "Would you like Tuesday or next week?";
+        for (transcript, confidence, has_ended, reason) in [
+            ("Yes.", 0.9, false, Backchannel),
+            ("Yes.", 0.1, true, Speech),
+            ("No.", 0.1, true, Speech),
+            ("Next week.", 0.5, true, Speech),
+            ("Thanks.", 0.8, true, Speech),
+            ("Thanks.", 0.2, true, Noise),
+            ("Oh.", 0.01, true, Noise),
+            ("like Tuesday or next week", 0.9, true, Echo),
+        ] {
+            let sound = Overlapping { transcript, confidence, reply, is_answer: true, has_ended, is_long: false };
+            assert_eq!(judge(&sound), reason, "{transcript}");
+        }
+    }
+
+    #[test]
+    fn a_sentence_needs_no_spaces() {
+        assert_eq!(["Is it far?", "请问现在几点", "Not far.", "好的"].map(is_sentence), [true, true, false, false]);
+    }
+
+    #[test]
     fn words_tell_an_interruption_from_the_rest() {
         let reply = "The capital of France is Paris, and you need not wait to see it.";
         for (transcript, has_ended, reason) in [
@@ -132,7 +175,8 @@ mod tests {
             ("Louder!", true, Speech),
             ("Rye", false, Noise),
             ("Seven", false, Speech),
-            ("No.", true, Noise),
+            ("No.", false, Noise),
+            ("No.", true, Speech),
             ("No, I", false, Speech),
             ("...", true, Noise),
             ("Thank you.", true, Noise),

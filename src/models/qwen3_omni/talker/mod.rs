@@ -147,8 +147,7 @@ impl<B: Backend> Talker<B> {
             let tokens = (self.tokenise)(&piece)?;
             let each = if self.settings.is_random { USUAL_FRAMES_PER_TOKEN } else { MAX_FRAMES_PER_TOKEN };
             reply.frames_left += each * tokens.len();
-            let before = |index: usize| piece.len() * index / tokens.len();
-            reply.tokens.extend(tokens.iter().enumerate().map(|(at, &token)| (token, before(at + 1) - before(at))));
+            reply.tokens.extend(tokens);
         }
         Ok(())
     }
@@ -157,10 +156,7 @@ impl<B: Backend> Talker<B> {
     /// has ended, and then padding.
     fn next_row(&self, reply: &mut SpokenReply) -> Option<Row> {
         let word = match reply.tokens.pop_front() {
-            Some((token, bytes)) => {
-                reply.reached += bytes;
-                token
-            }
+            Some(token) => token,
             None if !reply.is_written || !reply.pieces.is_empty() => return None,
             None if std::mem::replace(&mut reply.has_read_end, true) => self.network.marks.tts_pad_token_id,
             None => self.network.marks.tts_eos_token_id,

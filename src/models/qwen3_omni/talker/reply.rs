@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::mem::take;
 use std::sync::Arc;
 
+use super::MAX_FRAMES;
 use super::network::Row;
 use crate::models::batch::Status;
 use crate::models::qwen3_omni::code2wav::Codes;
@@ -27,10 +28,7 @@ pub struct SpokenReply {
     pub has_begun: bool,
     /// The text after `tokens`.
     pub pieces: Vec<String>,
-    /// Each with its share of the text's bytes.
-    pub tokens: VecDeque<(u32, usize)>,
-    /// The bytes of the tokens that it has read.
-    pub reached: usize,
+    pub tokens: VecDeque<u32>,
     /// The text that code2wav has not been sent.
     unsent: String,
     pub is_written: bool,
@@ -91,9 +89,9 @@ impl SpokenReply {
         Codes {
             frames: take(&mut self.chunk),
             text: take(&mut self.unsent),
-            reached: self.reached,
             is_written: self.is_written,
             is_last: false,
+            is_cut_short: !self.has_read_end || self.first_codes.len() == MAX_FRAMES,
         }
     }
 }
