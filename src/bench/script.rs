@@ -73,8 +73,9 @@ pub const BACKCHANNELS: [&str; 9] =
 /// Asks for a reply that is long enough to talk over.
 pub const STORY: &str = "Describe, in five long sentences, what happens on a farm during one year.";
 
-/// Asks for a reply that ends in a question, which one of the answers is said over.
-pub const OFFER_REQUEST: &str = "Repeat exactly: There is a table for two at seven o'clock. Shall I book it for you?";
+/// An exchange that the server is shown twice, so that even a small model repeats it. An answer is said over its end.
+pub const ENQUIRY: &str = "Do you have a table?";
+pub const OFFER: &str = "There is a table for two at seven o'clock. Shall I book it for you?";
 pub const ANSWERS: [&str; 5] = ["Yes.", "Yeah.", "Okay.", "Sure.", "Uh-huh."];
 
 pub const DIGITS: [&str; 10] =

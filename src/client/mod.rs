@@ -151,17 +151,22 @@ impl Connection {
             .ok_or_else(|| anyhow!("the server said nothing for {PATIENCE:?}"))
     }
 
-    async fn add_item(&mut self, part: Value) -> Result<()> {
-        let item = json!({"type": "message", "role": "user", "content": [part]});
+    async fn add_item(&mut self, role: &str, part: Value) -> Result<()> {
+        let item = json!({"type": "message", "role": role, "content": [part]});
         self.send(json!({"type": "conversation.item.create", "item": item})).await
     }
 
     pub async fn show(&mut self, picture: &Picture) -> Result<()> {
-        self.add_item(json!({"type": "input_image", "image_url": picture.data_url()})).await
+        self.add_item("user", json!({"type": "input_image", "image_url": picture.data_url()})).await
+    }
+
+    pub async fn add_exchange(&mut self, question: &str, answer: &str) -> Result<()> {
+        self.add_item("user", json!({"type": "input_text", "text": question})).await?;
+        self.add_item("assistant", json!({"type": "output_text", "text": answer})).await
     }
 
     pub async fn say(&mut self, text: &str) -> Result<()> {
-        self.add_item(json!({"type": "input_text", "text": text})).await?;
+        self.add_item("user", json!({"type": "input_text", "text": text})).await?;
         self.send(json!({"type": "response.create"})).await
     }
 }

@@ -12,7 +12,7 @@ from caller import RATE, STORY, audio_of, ffmpeg, of_type, pcm, silence, speech,
 from test_http import sdk
 
 PROMPT = "A call to a dental clinic about a crown."
-OFFER = "Repeat exactly: There is a table for two at seven o'clock. Shall I book it for you?"
+OFFER = "There is a table for two at seven o'clock. Shall I book it for you?"
 
 
 @pytest.fixture(params=["g711", "pcm"])
@@ -48,8 +48,8 @@ def tune():
     return 0.15 * np.concatenate([note * np.exp(-3 * time) * np.minimum(time / 0.01, 1) for note in notes])
 
 
-def russian(text):
-    said = subprocess.check_output(["espeak-ng", "-v", "ru", "-s", "150", "--stdout", text])
+def german(text):
+    said = subprocess.check_output(["espeak-ng", "-v", "de", "-s", "140", "--stdout", text])
     return 0.6 * soxr.resample(*soundfile.read(io.BytesIO(said)), RATE)
 
 
@@ -70,12 +70,15 @@ def transcripts(caller, count):
 
 def test_yes_over_the_end_of_a_question_is_its_answer_and_earlier_it_is_not(dial):
     caller = dial()
-    caller.write(OFFER)
+    for _ in range(2):
+        caller.write("Do you have a table?")
+        caller.write(OFFER, item={"role": "assistant", "content": [{"type": "output_text", "text": OFFER}]})
+    caller.write("Do you have a table?")
     caller.send("response.create")
     events, began = caller.until("audio.delta"), time.monotonic()
     events += caller.until("response.done")
     ends = began + len(audio_of(events)) / 2 / RATE
-    assert text_of(events).endswith("?")
+    assert text_of(events) == OFFER
     caller.hear(turn("yeah"))
     assert caller.sync() == []
     time.sleep(ends - time.monotonic() - 0.8)
@@ -134,8 +137,9 @@ def test_a_prompt_does_not_fill_the_silence_after_a_question(call):
 
 def test_a_call_keeps_its_language_until_a_long_utterance_changes_it(dial):
     caller = dial(create_response=False)
-    sounds = [speech("france"), russian("Хорошо."), russian("Скажите, пожалуйста, который сейчас час?")]
+    request = "Guten Tag, ich möchte heute Abend mit meiner Familie und meinen Freunden in die Stadt gehen."
+    sounds = [speech("france"), german("Danke schön."), german(request)]
     for count, sound in enumerate(sounds, 1):
         caller.hear(np.append(sound, silence(1)))
         heard = transcripts(caller, count)
-    assert all(heard) and [text.isascii() for text in heard] == [True, True, False], heard
+    assert heard[1] and "danke" not in words(heard[1]) and "möchte" in heard[2], heard

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::scene::{Scene, Script};
 use super::sounds::{between, samples};
-use crate::bench::script::{MISTAKEN_QUESTION, OFFER_REQUEST, STORY, TRANSCRIPTION_PROMPT};
+use crate::bench::script::{ENQUIRY, MISTAKEN_QUESTION, OFFER, STORY, TRANSCRIPTION_PROMPT};
 use crate::client::{Call, Line, PACKET, RATE, Server};
 
 /// How long a reply may take to start.
@@ -47,6 +47,7 @@ pub async fn play(script: Script, server: &Server, line: Line, turn_detection: &
     let mut session = json!({"instructions": "You are a helpful voice assistant.", "max_output_tokens": 64});
     let mut turn_detection = turn_detection.clone();
     match script.scene {
+        Scene::Answer => session["instructions"] = "".into(),
         Scene::Hold => {
             session["audio"]["input"]["transcription"] = json!({"model": "whisper-1", "prompt": TRANSCRIPTION_PROMPT})
         }
@@ -76,7 +77,10 @@ impl Trial {
                 Ok(self.call.now() + samples(between(&mut self.script.random, 0.8, 2.0)))
             }
             Answer => {
-                self.ask(OFFER_REQUEST, |call| call.replies.first().is_some_and(|reply| reply.is_done)).await?;
+                for _ in 0..2 {
+                    self.call.connection.add_exchange(ENQUIRY, OFFER).await?;
+                }
+                self.ask(ENQUIRY, |call| call.replies.first().is_some_and(|reply| reply.is_done)).await?;
                 let early = samples(between(&mut self.script.random, 0.2, 0.9));
                 Ok(self.call.now() + self.call.unplayed().saturating_sub(early))
             }

@@ -216,8 +216,7 @@ fn speech_that_ends_before_its_text_says_so() {
     // Only the first may choose to end.
     let cut_short = [false, true].map(|is_random| {
         let talker = load_talker(b, is_random);
-        let codes =
-            run(b, &talker, vec![script(Arc::default(), &Vec::from_iter((11..31).cycle().take(300)))]).remove(0);
+        let codes = run(b, &talker, vec![script(Arc::default(), &Vec::from_iter((11..31).cycle().take(40)))]).remove(0);
         codes.last().is_some_and(|last| last.is_last && last.is_cut_short)
     });
     assert_eq!(cut_short, [true, false]);

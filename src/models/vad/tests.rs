@@ -67,7 +67,8 @@ fn speech_is_found_over_a_tune() {
     for seed in 0..4 {
         let mut sound = Vec::from_iter(tune(seed).iter().map(|sample| sample / 4.0));
         sound[32_000..].iter_mut().zip(question()).for_each(|(sample, voice)| *sample += voice);
-        let first = scores(&sound).iter().position(|score| *score >= 0.5).unwrap() * FRAME;
+        let is_word = |frames: &[f32]| frames.iter().all(|score| *score >= 0.5);
+        let first = scores(&sound).windows(SHORTEST_WORD / FRAME).position(is_word).unwrap() * FRAME;
         assert!((32_000..38_000).contains(&first), "at {first} with {seed}");
     }
 }

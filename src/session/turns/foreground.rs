@@ -22,15 +22,19 @@ const STRETCH_VOICE: u64 = 400 * MS;
 const LAST_SYLLABLE: u64 = 320 * MS;
 /// After a pause this long, what comes next is a new utterance.
 const PAUSE: u64 = 500 * MS;
-/// After this much silence the caller's level fades by 2 dB a second, so that one who has moved away is heard again.
+/// So that a caller who has moved away is heard again, their level fades in a silence: after this long, by 2 dB a
+/// second, up to a limit.
 const FADES_AFTER: u64 = 2000 * MS;
-const FADE: f32 = 0.9927;
-/// A faint "Hello?" is a burst of speech within these lengths, and then a wait. A room seldom stops to be answered,
-/// so after each the caller's level is taken to be 6 dB lower.
+const FADE_DB: f32 = 0.032;
+const MOST_FADE_DB: f32 = 8.0;
+/// It also falls with each faint "Hello?": this much speech, and then a wait. A room seldom stops to be answered.
 const CALL_OUT: Range<u64> = 160 * MS..2500 * MS;
-const WAIT: u64 = 800 * MS;
-const SOFTER: f32 = 0.25;
+const WAIT: u64 = 1504 * MS;
+const CALL_OUT_DB: f32 = 6.0;
+/// Of a room that talks on, no more than this counts, and each wait halves it.
+const MOST_ROOM_VOICE: u64 = 4000 * MS;
 const ROOM_FORGOTTEN: u64 = 5000 * MS;
+const CALLER_FORGOTTEN: u64 = 15_000 * MS;
 /// Per loud frame: the mean covers about two seconds of vowels.
 const MEMORY: f32 = 0.99;
 
@@ -52,8 +56,9 @@ pub struct Foreground {
     faint: Option<Stretch>,
     silence: u64,
     room_voice: u64,
-    /// The faint speech since the last wait, unless the caller has spoken since.
-    call_out: Option<u64>,
+    /// Two reasons to expect the caller to be fainter. The greater counts.
+    fade_db: f32,
+    call_out_db: f32,
 }
 
 #[derive(Default)]
@@ -69,15 +74,13 @@ impl Foreground {
         let frame = FRAME as u64;
         self.silence = if is_speech { 0 } else { self.silence + frame };
         self.forget();
-        let level = self.level.0 / self.level.1.max(f32::MIN_POSITIVE);
+        let level = self.lowered() * self.level.0 / self.level.1.max(f32::MIN_POSITIVE);
         let Some(faint) = &mut self.faint else {
             let is_near = power >= level * if self.room_voice >= STRETCH_VOICE { NEAR } else { NEAR_IN_QUIET_ROOM };
             self.onset = if is_speech && is_near { self.onset + frame } else { 0 };
-            let faint = if is_speech && !is_near { frame } else { 0 };
-            self.room_voice += faint;
-            self.call_out = self.call_out.map(|length| length + faint).filter(|_| self.onset < ONSET);
+            self.room_voice += if is_speech && !is_near { frame } else { 0 };
             if self.onset >= ONSET {
-                (self.onset, self.faint) = (0, Some(Stretch::default()));
+                self.begin_utterance();
             }
             return if is_near { Voice::Caller } else { Voice::Room };
         };
@@ -95,26 +98,41 @@ impl Foreground {
         }
         let Stretch { length, voiced, energy } = *faint;
         if length >= STRETCH && voiced >= STRETCH_VOICE && energy < FAR * level * voiced as f32 {
-            (self.faint, self.room_voice) = (None, voiced);
+            (self.faint, self.room_voice) = (None, CALL_OUT.end);
             return Voice::RoomFor(length - LAST_SYLLABLE);
         }
         Voice::Caller
+    }
+
+    fn begin_utterance(&mut self) {
+        // The old mean also counts for less against the new speech.
+        let (lowered, (sum, count)) = (self.lowered(), self.level);
+        let room_voice = if self.room_voice < CALL_OUT.end { 0 } else { self.room_voice };
+        let level = (sum * lowered * lowered, count * lowered);
+        *self = Self { level, faint: Some(Stretch::default()), room_voice, ..Self::default() };
+    }
+
+    fn lowered(&self) -> f32 {
+        10_f32.powf(-self.fade_db.max(self.call_out_db) / 10.0)
     }
 
     fn forget(&mut self) {
         if self.silence >= PAUSE {
             self.faint = None;
         }
-        if self.silence >= WAIT && self.call_out.replace(0).is_some_and(|length| CALL_OUT.contains(&length)) {
-            (self.level.0, self.room_voice) = (self.level.0 * SOFTER, 0);
+        if self.silence == WAIT && CALL_OUT.contains(&self.room_voice) {
+            (self.call_out_db, self.room_voice) = (self.call_out_db + CALL_OUT_DB, 0);
+        } else if self.silence == WAIT {
+            self.room_voice = self.room_voice.min(MOST_ROOM_VOICE) / 2;
         }
         if self.silence >= FADES_AFTER {
-            // The mean also counts for less against new speech. Far below any voice, it is dropped.
-            let (sum, count) = self.level;
-            self.level = if sum > 1e-12 { (sum * FADE * FADE, count * FADE) } else { (0.0, 0.0) };
+            self.fade_db = MOST_FADE_DB.min(self.fade_db + FADE_DB);
         }
         if self.silence >= ROOM_FORGOTTEN {
             self.room_voice = 0;
+        }
+        if self.silence >= CALLER_FORGOTTEN {
+            self.level = (0.0, 0.0);
         }
     }
 }
@@ -151,13 +169,15 @@ mod tests {
 
     #[test]
     fn a_caller_who_has_moved_away_is_heard_again_after_a_silence() {
-        assert_eq!(heard([(1600, Some(0)), (8000, None), (1600, Some(-24))]), [1600, 0, 1600]);
+        assert_eq!(heard([(1600, Some(0)), (8000, None), (1600, Some(-20))]), [1600, 0, 1600]);
+        assert_eq!(heard([(1600, Some(0)), (8000, None), (1600, Some(-30))]), [1600, 0, 0]);
+        assert_eq!(heard([(1600, Some(0)), (16_000, None), (1600, Some(-30))]), [1600, 0, 1600]);
     }
 
     #[test]
-    fn a_faint_caller_who_calls_out_and_waits_is_heard_the_second_time() {
-        let (wait, hello) = ((1024, None), (640, Some(-18)));
-        assert_eq!(heard([(1600, Some(0)), wait, hello, wait, hello]), [1600, 0, 0, 0, 640]);
-        assert_eq!(heard([(1600, Some(0)), wait, (4800, Some(-18)), wait, hello]), [1600, 0, 0, 0, 0]);
+    fn a_faint_caller_who_calls_out_and_waits_is_heard_in_the_end() {
+        let (first, wait, hello, long) = ((1600, Some(0)), (1600, None), (400, Some(-18)), (4800, Some(-18)));
+        assert_eq!(heard([first, wait, hello, wait, hello]), [1600, 0, 0, 0, 400]);
+        assert_eq!(heard([first, wait, long, wait, hello, wait, hello]), [1600, 0, 0, 0, 0, 0, 400]);
     }
 }

@@ -91,7 +91,7 @@ impl SpokenReply {
             text: take(&mut self.unsent),
             is_written: self.is_written,
             is_last: false,
-            is_cut_short: !self.has_read_end || self.first_codes.len() == MAX_FRAMES,
+            is_cut_short: self.has_begun && !self.has_read_end || self.first_codes.len() == MAX_FRAMES,
         }
     }
 }
