@@ -50,7 +50,9 @@ impl<'a, B: Backend> Pipeline<'a, B> {
             first_stages: FirstStages::default(),
             audio_encoders: Inlets::new(),
         };
-        // The thinker is the likeliest to be refused, so it is checked before anything else is fetched.
+        // Every config has a recogniser, so its name is the one that shows whether the hub can be reached.
+        Checkpoint::open(&config.hearing.model).context("hearing.model")?;
+        // The thinker is the likeliest to be refused, so it is checked before anything else is read.
         let thinker = config.thinker.model.as_str();
         let own = registry::components_among(config, |name| name == thinker)?;
         let failed = |component: &Component| format!("cannot load {}", component.name());

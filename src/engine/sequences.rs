@@ -138,7 +138,9 @@ impl<B: Backend, M: Model<B>> Sequences<B, M> {
             _ if inputs.len() > MAX_WAITING_UNITS => Some(Change::Failed(JobError::Behind(MAX_WAITING_UNITS))),
             (None, Status::Idle) if *has_all_input => Some(Change::Finished(std::mem::take(reports))),
             (None, Status::Idle) if inputs.is_empty() && matches!(reports.first(), Some(Report::Call(_))) => {
-                Some(Change::Calls(reports.extract_if(.., |report| matches!(report, Report::Call(_))).collect()))
+                let calls = reports.extract_if(.., |report| matches!(report, Report::Call(_)));
+                changes.push(Change::Calls(calls.collect()));
+                None
             }
             (None, Status::Idle | Status::Ready) => None,
             (None, Status::NeedsCpu) if self.on_pool.contains_key(&(key.session, is_live)) => None,
