@@ -61,7 +61,8 @@ def ends_in_pause(port: int, opening: np.ndarray) -> bool:
 
 
 def run(folder: str) -> None:
-    recogniser, speakers = Recogniser(), defaultdict(list)
+    recogniser = Recogniser()
+    speakers: dict[str, list[np.ndarray]] = defaultdict(list)
     for file in sorted(Path(folder).rglob("*.flac")):
         samples = soxr.resample(*soundfile.read(file, dtype="float32"), RATE)
         speakers[file.name.split("-")[0]] += openings(samples, recogniser)
