@@ -9,3 +9,15 @@ pub fn trim() {
         libc::malloc_trim(0);
     }
 }
+
+/// Bounds the free memory at the end of each thread's arena, which [`trim`] does not reach. Left to itself, glibc
+/// raises that bound to twice the largest block that has been freed.
+pub fn limit_slack() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it takes no pointer, and changes the allocator's settings under its lock.
+    unsafe {
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 1 << 20);
+        // The first call fixes this one too, and its default would map every turn's audio afresh.
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
+    }
+}

@@ -25,6 +25,7 @@ use anyhow::{Context, ensure};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{oneshot, watch};
 
+use crate::compute::heap;
 use crate::config::{self, Config};
 use crate::engine::Engine;
 use crate::metrics::METRICS;
@@ -40,6 +41,7 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 
 /// Takes the port at once, loads the models, and serves until it is told to stop.
 pub async fn serve(config: Config) -> anyhow::Result<()> {
+    heap::limit_slack();
     let (announce, phase) = watch::channel(Phase::Loading);
     let state = web::Data::new(State::new(&config, phase));
     let trimming = trimming::keep_heap_trimmed(state.clone());

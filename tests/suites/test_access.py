@@ -161,7 +161,7 @@ def test_logs_are_json_with_a_span_for_each_turn_and_hold_no_keys_or_words(guard
     response = events[-1]["response"]
     assert (first["span"]["response"], first["output_tokens"]) == (response["id"], response["usage"]["output_tokens"])
     assert first["first_audio_ms"] >= first["heard_ms"] and second["span"]["number"] > first["span"]["number"]
-    assert "weighed a pause" in [line["message"] for line in turn_lines if line["span"]["number"] == 1]
+    assert "weighed a pause's words" in [line["message"] for line in turn_lines if line["span"]["number"] == 1]
 
 
 def test_a_strangers_page_cannot_reach_a_local_server(server, call):
