@@ -64,7 +64,7 @@ def with_history(caller):
 
 
 def test_every_stage_matches_transformers_on_the_cpu_and_on_a_gpu():
-    assert standin.unit_tests("qwen3_omni", standin.driver()) == 19
+    assert standin.unit_tests("qwen3_omni", standin.driver()) == 20
 
 
 def test_a_cache_works_past_32_bit_indices():
@@ -118,11 +118,13 @@ def test_a_video_query_is_answered_aloud_with_its_sound_among_its_frames_or_afte
 
 def test_a_turn_is_answered_and_talking_over_the_reply_cuts_its_history(server, call):
     caller = call(session={"max_output_tokens": 400})
-    caller.append(turn("france"))
-    events = caller.until("response.done")
-    item_id, text = events[-1]["response"]["output"][0]["id"], text_of(events)
-    time.sleep(len(audio_of(events)) / 48_000 / 3)
+    # Random weights seldom write a space. This reply has two words, which end 0.3 and 1.3 s into its sound.
     caller.append(turn("interruption"))
+    events = caller.until("audio.delta")
+    time.sleep(0.3)
+    events += caller.until("response.done")
+    item_id, text = events[-1]["response"]["output"][0]["id"], text_of(events)
+    caller.append(turn("france"))
     caller.until("speech_started")
     heard = caller.remembered(item_id)
     assert heard and text.startswith(heard) and len(heard) < len(text)
