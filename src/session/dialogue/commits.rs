@@ -22,7 +22,7 @@ struct Unsettled {
     audio_end_ms: u64,
     /// How many frames came before it.
     frames: u64,
-    /// A response that opened after it has run its course.
+    /// A response that opened after it has run its course, and no turn has been added since.
     is_answered: bool,
 }
 
@@ -37,6 +37,9 @@ impl Commits {
         cx.stamp.turn_id += 1;
         self.is_unanswered = true;
         self.quiet_since = self.quiet_since.map(|_| cx.now);
+        if let Some(commit) = &mut self.unsettled {
+            commit.is_answered = false;
+        }
         cx.emit(Event::Committed(Committed { item, previous_item_id, history_len: conversation.len(), outcome }));
     }
 

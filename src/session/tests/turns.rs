@@ -215,6 +215,30 @@ fn in_native_mode_a_decision_follows_every_commit() {
 }
 
 #[test]
+fn in_native_mode_a_turn_that_ends_before_an_answered_commit_settles_gets_a_decision_too() {
+    let turn_detection = Some(TurnDetection { interrupt_response: false, ..Default::default() });
+    let mut world = World::new(Settings { turn_detection, ..duplex(Mode::Native) });
+    let deliver_until = |world: &mut World, event: &str| {
+        let has_come = (0..100).any(|_| {
+            world.deliver(1);
+            world.story().contains(event)
+        });
+        assert!(has_come, "nothing was {event}");
+    };
+    world.append(&SPEECH);
+    world.send(commit());
+    // This answers the commit, and the turn's own reply then keeps it from settling.
+    world.send(Command::CreateResponse(ResponseOptions { out_of_band: true, ..Default::default() }.into()));
+    world.story();
+    deliver_until(&mut world, "opened");
+    world.append(&[&SPEECH[..], &silence(800)].concat());
+    deliver_until(&mut world, "committed");
+    world.send(cancel());
+    world.finish_jobs();
+    assert_eq!(world.story(), "cancelled cut[] listen settled");
+}
+
+#[test]
 fn a_commit_during_a_reply_is_deferred_and_a_cancel_discards_it() {
     for (then, story) in [(None, "completed opened completed settled"), (Some(cancel()), "cancelled cut[] settled")] {
         let mut world = World::new(duplex(Mode::Turns));
