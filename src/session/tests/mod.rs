@@ -291,6 +291,14 @@ impl World {
         }
     }
 
+    /// Delivers reports one at a time, until the story has this event.
+    fn deliver_until(&mut self, event: &str) {
+        while !self.story().contains(event) {
+            assert!(!self.reports.is_empty(), "nothing was {event}");
+            self.deliver(1);
+        }
+    }
+
     fn finish_jobs(&mut self) {
         self.deliver(usize::MAX);
     }

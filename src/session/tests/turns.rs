@@ -93,9 +93,7 @@ fn a_caller_who_resumes_before_the_reply_gets_one_answer_to_both_parts() {
 fn a_reply_waits_for_a_doubtful_sound_and_then_carries_on() {
     let mut world = World::new(openai());
     world.append(&[&SPEECH[..], &silence(700)].concat());
-    while !world.story().contains("opened") {
-        world.deliver(1);
-    }
+    world.deliver_until("opened");
     world.words = "";
     world.append(&SPEECH);
     world.finish_jobs();
@@ -207,9 +205,7 @@ fn in_native_mode_a_decision_follows_every_commit() {
     assert_eq!(after_commit(|world| world.send(Command::BargeIn)), "empty listen settled");
     let with_open_reply = |world: &mut World| {
         world.append(&[&SPEECH[..], &silence(800)].concat());
-        while !world.story().contains("opened") {
-            world.deliver(1);
-        }
+        world.deliver_until("opened");
     };
     assert_eq!(after_commit(with_open_reply), "empty completed listen settled");
 }
@@ -218,21 +214,14 @@ fn in_native_mode_a_decision_follows_every_commit() {
 fn in_native_mode_a_turn_that_ends_before_an_answered_commit_settles_gets_a_decision_too() {
     let turn_detection = Some(TurnDetection { interrupt_response: false, ..Default::default() });
     let mut world = World::new(Settings { turn_detection, ..duplex(Mode::Native) });
-    let deliver_until = |world: &mut World, event: &str| {
-        let has_come = (0..100).any(|_| {
-            world.deliver(1);
-            world.story().contains(event)
-        });
-        assert!(has_come, "nothing was {event}");
-    };
     world.append(&SPEECH);
     world.send(commit());
     // This answers the commit, and the turn's own reply then keeps it from settling.
     world.send(Command::CreateResponse(ResponseOptions { out_of_band: true, ..Default::default() }.into()));
     world.story();
-    deliver_until(&mut world, "opened");
+    world.deliver_until("opened");
     world.append(&[&SPEECH[..], &silence(800)].concat());
-    deliver_until(&mut world, "committed");
+    world.deliver_until("committed");
     world.send(cancel());
     world.finish_jobs();
     assert_eq!(world.story(), "cancelled cut[] listen settled");
