@@ -9,7 +9,7 @@ use crate::media::{Framing, Pixels};
 pub use crate::models::embeddings::Embeddings;
 pub use crate::models::error::ModelError;
 pub use crate::models::llama::{Message, Role};
-pub use crate::models::roles::{Clause, Delivery, Transcript, Utterance, Voice};
+pub use crate::models::roles::{Clause, Delivery, TimedWord, Transcript, Utterance, Voice};
 
 /// A thinker that hears is given at most this much of a conversation as sound, and the rest as transcripts.
 pub const MAX_SOUND_SECONDS: usize = 160;

@@ -120,7 +120,7 @@ mod tests {
             let since = now + key.job.0 as u32 * MS;
             let timing =
                 Timing { class: Class::Live, is_speculative: false, since, allowance: 500 * MS, is_periodic: false };
-            let voice = Some(Voice { name: String::new(), sample_rate: 1000, is_untimed: false });
+            let voice = Some(Voice { name: String::new(), sample_rate: 1000, language: None, is_untimed: false });
             queue.open(JobSpec {
                 key,
                 timing,

@@ -62,8 +62,18 @@ pub struct Utterance {
     pub language: Option<String>,
     /// The language to detect unless another is clear. `None` is English.
     pub likely_language: Option<String>,
-    /// Text that is likely to come before this speech, as a hint for spelling.
+    /// If there are any, a language that is detected is one of these.
+    pub languages: Vec<String>,
+    /// The client's hint for spelling: text like that which is expected.
     pub prompt: Option<String>,
+    /// Words and phrases that are expected.
+    pub keywords: Vec<String>,
+    /// What was said just before this speech.
+    pub earlier: String,
+    /// The transcript is to have its `words`, which a recogniser may leave out otherwise.
+    pub needs_times: bool,
+    /// The transcript is to be in English, whatever is spoken.
+    pub translates: bool,
     /// The first words are enough, and soon is better than exact.
     pub is_glimpse: bool,
     /// No detector has found speech in it yet, and any part that has none is to give no words.
@@ -77,8 +87,21 @@ pub struct Transcript {
     pub language: String,
     /// The probability that the model gave its first token.
     pub confidence: f32,
+    /// In order. Their texts add up to `text`, but for the space before the first.
+    pub words: Vec<TimedWord>,
     /// The speech itself, in pieces, if the thinker can read that in place of the words.
     pub sounds: Vec<Embeddings>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TimedWord {
+    /// With the space before it, and its punctuation.
+    pub text: String,
+    /// From the start of the utterance.
+    pub start_ms: u32,
+    pub end_ms: u32,
+    /// The mean over its tokens.
+    pub log_prob: f32,
 }
 
 /// A talker is given `Start`, any number of pieces, and `End`.
@@ -111,6 +134,8 @@ pub struct Delivery {
 pub struct Voice {
     pub name: String,
     pub sample_rate: u32,
+    /// The ISO 639 code of the language that it speaks. `None` if it speaks whatever it is given.
+    pub language: Option<String>,
     /// Its talker does not say when it says each word, so their times are guesses.
     pub is_untimed: bool,
 }

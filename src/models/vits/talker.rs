@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::synthesis::{Manner, Phase, Synthesis};
+use super::voices::Speaker;
 use super::{Codes, SHARED_STEP_FLOPS, Scratch, Voices};
 use crate::compute::Backend;
 use crate::config;
@@ -203,7 +204,6 @@ impl<B: Backend> Model<B> for Talker<B> {
 
 impl<B: Backend> roles::Talker<B> for Talker<B> {
     fn voices(&self) -> Vec<Voice> {
-        let described = self.voices.iter().map(|speaker| (speaker.name.clone(), speaker.vits.sample_rate()));
-        described.map(|(name, sample_rate)| Voice { name, sample_rate, is_untimed: false }).collect()
+        self.voices.iter().map(Speaker::describe).collect()
     }
 }

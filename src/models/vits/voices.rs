@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use super::{Vits, public_name, untrained};
 use crate::compute::{Backend, Precision};
 use crate::models::hub::Checkpoint;
+use crate::models::roles::Voice;
 use crate::speech::Phonemizer;
 
 /// A voice, and the way to its phonemes.
@@ -37,5 +38,10 @@ pub fn load_voices<B: Backend>(
 impl<B: Backend> Speaker<B> {
     pub(super) fn new(name: &str, vits: Vits<B>, pace: f32) -> Result<Self> {
         Ok(Self { name: public_name(name), phonemizer: Phonemizer::new(&vits.card.espeak.voice)?, vits, pace })
+    }
+
+    pub(super) fn describe(&self) -> Voice {
+        let language = self.vits.card.espeak.voice.split('-').next().map(str::to_lowercase);
+        Voice { name: self.name.clone(), sample_rate: self.vits.sample_rate(), language, is_untimed: false }
     }
 }

@@ -145,7 +145,7 @@ impl Transcription {
             text: text.trim().into(),
             language: language.map(|index| rules.vocabulary.languages[index].clone()).unwrap_or_default(),
             confidence: confidence.unwrap_or(0.0),
-            sounds: Vec::new(),
+            ..Transcript::default()
         })
     }
 

@@ -107,7 +107,7 @@ impl World {
     }
 
     fn with_config(settings: Settings, config: config::Session) -> Self {
-        let voices = vec![Voice { name: "voice".into(), sample_rate: MODEL_RATE, is_untimed: false }];
+        let voices = vec![Voice { name: "voice".into(), sample_rate: MODEL_RATE, language: None, is_untimed: false }];
         let capabilities = Arc::new(Capabilities {
             thinker_model: Some("script".into()),
             voices,
@@ -238,7 +238,7 @@ impl World {
                 text: self.words.into(),
                 language: "en".into(),
                 confidence: 0.9,
-                sounds: Vec::new(),
+                ..Transcript::default()
             })),
             // Embeddings hold their picture's brightness, and the answer to any question is yes for a bright one.
             Job::See(pixels, _) => reports.push(Report::Seen(Embeddings::new(vec![pixels.rgb[0].into()], 1))),

@@ -305,7 +305,12 @@ impl<B: Backend> Model<B> for Talker<B> {
 
 impl<B: Backend> roles::Talker<B> for Talker<B> {
     fn voices(&self) -> Vec<Voice> {
-        let voice = |name: &String| Voice { name: name.to_lowercase(), sample_rate: SAMPLE_RATE, is_untimed: true };
+        let voice = |name: &String| Voice {
+            name: name.to_lowercase(),
+            sample_rate: SAMPLE_RATE,
+            language: None,
+            is_untimed: true,
+        };
         self.settings.voices.iter().map(voice).collect()
     }
 }
