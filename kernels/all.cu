@@ -12,5 +12,6 @@
 #include "flash.cu"
 #include "split.cu"
 #include "sampling.cu"
+#include "conformer.cu"
 #include "speech.cu"
 #include "probes.cu"

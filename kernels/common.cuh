@@ -8,7 +8,7 @@ constexpr int PAGE = 32;
 constexpr float LOWEST = -1e30f;
 constexpr float LOG2_E = 1.44269504f;
 
-enum Activation { NONE, RELU, GELU, GELU_TANH, TANH, SWIGLU, TANH_SIGMOID };
+enum Activation { NONE, RELU, GELU, GELU_TANH, TANH, SILU, SWIGLU, TANH_SIGMOID, GLU };
 
 // Saturates, so that no activation ever becomes infinite.
 DEVICE unsigned to_halves(float low, float high) {
@@ -52,6 +52,8 @@ DEVICE float activate(int activation, float a, float b) {
         case GELU: return 0.5f * a * (1.0f + erff(a * 0.70710678f));
         case GELU_TANH: return a * sigmoid(a * (1.5957691f + 0.07135482f * a * a));
         case TANH: return 2.0f * sigmoid(2.0f * a) - 1.0f;
+        case SILU: return a * sigmoid(a);
+        case GLU: return a * sigmoid(b);
         case SWIGLU: return a * sigmoid(a) * b;
         case TANH_SIGMOID: return (2.0f * sigmoid(2.0f * a) - 1.0f) * sigmoid(b);
         default: return a;

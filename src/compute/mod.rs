@@ -93,6 +93,17 @@ pub trait Backend: Sized + Send + 'static {
         out: &mut Self::Tensor,
         merge: Merge<Self::Tensor>,
     );
+    /// A depthwise convolution of any shape. `taps` has, for each row of `out`, the row of `x` that each tap reads,
+    /// counted from one. Zero reads zeros. It cannot be part of a graph.
+    fn depthwise(
+        &mut self,
+        x: &Self::Tensor,
+        filters: &Depthwise<Self::Tensor>,
+        taps: &Self::Indices,
+        out: &mut Self::Tensor,
+    );
+    /// One step of an LSTM for each row. `gates` has the sums of the input, forget, cell and output gates side by side.
+    fn lstm_cell(&mut self, gates: &Self::Tensor, cell: &mut Self::Tensor, hidden: &mut Self::Tensor);
     /// Normalises each row, then applies `activation`, which must not be gated.
     fn norm(
         &mut self,
@@ -131,6 +142,15 @@ pub trait Backend: Sized + Send + 'static {
         attention: &Attention<Self::Tensor>,
         batch: &Self::Batch,
         kv: &Self::Kv,
+        out: &mut Self::Tensor,
+    );
+    /// Gives a row for each query. Each row of `x` is a query, a key and a value, and there is no cache. It cannot be
+    /// part of a graph.
+    fn attend_relative(
+        &mut self,
+        x: &Self::Tensor,
+        attention: &RelativeAttention<Self::Tensor>,
+        queries: &[Query],
         out: &mut Self::Tensor,
     );
     /// Chooses a token for each row of `logits`, with one wait for the device.

@@ -75,18 +75,30 @@ pub enum Activation {
     /// GELU as it is approximated with `tanh`.
     GeluTanh,
     Tanh,
+    Silu,
     /// Gated: `silu(a) * b`, where `a` is the first half of the outputs and `b` the second.
     SwiGlu,
     /// Gated: `tanh(a) * sigmoid(b)`.
     TanhSigmoid,
+    /// Gated: `a * sigmoid(b)`.
+    Glu,
 }
 
 impl Activation {
-    pub const ALL: [Self; 7] =
-        [Self::None, Self::Relu, Self::Gelu, Self::GeluTanh, Self::Tanh, Self::SwiGlu, Self::TanhSigmoid];
+    pub const ALL: [Self; 9] = [
+        Self::None,
+        Self::Relu,
+        Self::Gelu,
+        Self::GeluTanh,
+        Self::Tanh,
+        Self::Silu,
+        Self::SwiGlu,
+        Self::TanhSigmoid,
+        Self::Glu,
+    ];
 
     pub fn is_gated(self) -> bool {
-        matches!(self, Self::SwiGlu | Self::TanhSigmoid)
+        matches!(self, Self::SwiGlu | Self::TanhSigmoid | Self::Glu)
     }
 }
 
@@ -145,6 +157,14 @@ impl ConvSpan {
     pub fn source(&self, offset: usize) -> Option<usize> {
         offset.checked_add_signed(self.first).filter(|row| self.valid.contains(row))
     }
+}
+
+/// The filters of a convolution in which no column reads another.
+pub struct Depthwise<T> {
+    /// A row for each tap, and then a row of biases.
+    pub weights: T,
+    /// It must not be gated.
+    pub activation: Activation,
 }
 
 /// One sequence of [`Backend::carry`](super::Backend::carry).
@@ -225,4 +245,24 @@ pub struct Attention<'a, T> {
     /// Embeddings added to the keys and to the values of nearby positions, one row for each distance from
     /// `-w` to `w` (Shaw et al., <https://arxiv.org/abs/1803.02155>).
     pub relative: Option<(&'a T, &'a T)>,
+}
+
+/// The widest head of a [`RelativeAttention`], as `kernels/conformer.cu` has it.
+pub const MAX_RELATIVE_DIM: usize = 128;
+
+/// Attention with the positions of Transformer-XL (Dai et al., <https://arxiv.org/abs/1901.02860>). A key's score is
+/// `(query + u) · key + (query + v) · position`, over the root of a head's width.
+pub struct RelativeAttention<'a, T> {
+    pub heads: usize,
+    /// A row for each distance from `-w` to `w`, which is a query's row less its key's.
+    pub positions: &'a T,
+    /// The rows `u` and `v`.
+    pub biases: &'a T,
+}
+
+/// A row that attends, and the rows that it sees. There is at least one of those.
+#[derive(Clone, Debug)]
+pub struct Query {
+    pub row: usize,
+    pub keys: Range<usize>,
 }

@@ -133,6 +133,8 @@ fn activate(activation: Activation, a: f64, b: f64) -> f32 {
         Activation::Gelu => a * normal_cdf(a),
         Activation::GeluTanh => a / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (a + 0.044715 * a.powi(3))).tanh()),
         Activation::Tanh => a.tanh(),
+        Activation::Silu => a * sigmoid(a),
+        Activation::Glu => a * sigmoid(b),
         Activation::SwiGlu => a * sigmoid(a) * b,
         Activation::TanhSigmoid => a.tanh() * sigmoid(b),
     }) as f32
@@ -269,6 +271,28 @@ impl Backend for Reference {
         }
     }
 
+    fn depthwise(&mut self, x: &HostTensor, filters: &Depthwise<HostTensor>, taps: &Vec<u32>, out: &mut HostTensor) {
+        let count = filters.weights.rows() - 1;
+        out.resize(taps.len() / count, x.cols());
+        for (at, out) in out.iter_mut().enumerate() {
+            let (sources, col) = (&taps[at / x.cols() * count..][..count], at % x.cols());
+            let weight = |tap: usize| f64::from(filters.weights.row(tap)[col]);
+            let input = |tap: usize| sources[tap].checked_sub(1).map_or(0.0, |row| x.row(row as usize)[col]);
+            let sum: f64 = (0..count).map(|tap| weight(tap) * f64::from(input(tap))).sum();
+            *out = activate(filters.activation, sum + weight(count), 0.0);
+        }
+    }
+
+    fn lstm_cell(&mut self, gates: &HostTensor, cell: &mut HostTensor, hidden: &mut HostTensor) {
+        let (cols, sigmoid) = (cell.cols(), |x: f32| 1.0 / (1.0 + (-x).exp()));
+        hidden.resize(cell.rows(), cols);
+        for (at, (cell, hidden)) in cell.iter_mut().zip(hidden.iter_mut()).enumerate() {
+            let [input, forget, new, output] = [0, 1, 2, 3].map(|gate| gates.row(at / cols)[gate * cols + at % cols]);
+            *cell = sigmoid(forget) * *cell + sigmoid(input) * new.tanh();
+            *hidden = sigmoid(output) * cell.tanh();
+        }
+    }
+
     fn norm(
         &mut self,
         x: &HostTensor,
@@ -375,6 +399,33 @@ impl Backend for Reference {
                 let result = attend(&x.row(row)[head * dim..][..dim], &tokens);
                 out.row_mut(row)[head * dim..].iter_mut().zip(result).for_each(|(out, value)| *out = value as f32);
             }
+        }
+    }
+
+    fn attend_relative(
+        &mut self,
+        x: &HostTensor,
+        attention: &RelativeAttention<HostTensor>,
+        queries: &[Query],
+        out: &mut HostTensor,
+    ) {
+        let RelativeAttention { heads, positions, biases } = *attention;
+        let (width, dim) = (x.cols() / 3, x.cols() / 3 / heads);
+        out.resize(queries.len(), width);
+        for (at, out) in out.chunks_mut(dim).enumerate() {
+            let (Query { row, keys }, head) = (&queries[at / heads], at % heads * dim);
+            let score = |key: usize| {
+                let position = &positions.row(positions.rows() / 2 + row - key)[head..][..dim];
+                let with =
+                    |bias: usize, other| dot(&x.row(*row)[head..], other) + dot(&biases.row(bias)[head..], other);
+                ((with(0, &x.row(key)[width + head..][..dim]) + with(1, position)) / (dim as f64).sqrt()) as f32
+            };
+            let (scores, mut sums) = (Vec::from_iter(keys.clone().map(score)), vec![0.0; dim]);
+            let total = log_sum_exp(&scores);
+            for (key, score) in keys.clone().zip(scores) {
+                add_scaled(&mut sums, f64::from(score - total).exp(), &x.row(key)[2 * width + head..]);
+            }
+            out.iter_mut().zip(sums).for_each(|(out, sum)| *out = sum as f32);
         }
     }
 

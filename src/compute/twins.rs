@@ -7,9 +7,12 @@ use super::*;
 pub type Case<B> = fn(&mut B, &mut Rng) -> Vec<f32>;
 
 /// Each with its name, and how many seeds cover its variety.
-pub fn cases<B: Instrument>() -> [(&'static str, u64, Case<B>); 17] {
+pub fn cases<B: Instrument>() -> [(&'static str, u64, Case<B>); 20] {
     [
         ("convolution", 240, conv),
+        ("depthwise convolution", 20, depthwise),
+        ("LSTM cell", 8, lstm_cell),
+        ("relative attention", 16, relative_attention),
         ("carried rows", 20, carried),
         ("product", 120, product),
         ("large product", 6, large_product),
@@ -119,6 +122,37 @@ fn conv<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     apply(b, rng, &x, &matrix, &conv, cols)
 }
 
+fn depthwise<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
+    let (rows, cols, count) = (one_of(rng, &[1, 5, 90]), one_of(rng, &[1, 16, 17, 200]), one_of(rng, &[1, 3, 9]));
+    let filters =
+        Depthwise { weights: random_tensor(b, rng, count + 1, cols), activation: one_of(rng, &Activation::ALL[..6]) };
+    let (x, taps) = (random_tensor(b, rng, 7, cols), Vec::from_iter((0..rows * count).map(|_| rng.u32(..=7))));
+    let (taps, mut out) = (indices(b, &taps), B::Tensor::default());
+    b.depthwise(&x, &filters, &taps, &mut out);
+    [values(b, &out), vec![1.0]].concat()
+}
+
+fn lstm_cell<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
+    let (rows, cols, mut hidden) = (one_of(rng, &[1, 3]), one_of(rng, &[1, 16, 17, 200]), B::Tensor::default());
+    let (gates, mut cell) = (b.tensor(&random(rng, rows * 4 * cols, 8.0), 4 * cols), random_tensor(b, rng, rows, cols));
+    b.lstm_cell(&gates, &mut cell, &mut hidden);
+    [values(b, &cell), values(b, &hidden), vec![1.0]].concat()
+}
+
+/// Queries in any order, each with its own keys, which may all lie to one side of it.
+fn relative_attention<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
+    let (rows, heads, dim) = (one_of(rng, &[1, 6, 37]), rng.usize(1..4), one_of(rng, &[6, 40, 80, 128]));
+    let [x, positions, biases] =
+        [(rows, 3), (2 * rows - 1, 1), (2, 1)].map(|(rows, parts)| random_tensor(b, rng, rows, parts * heads * dim));
+    let query = |_| {
+        let first = rng.usize(..rows.div_ceil(2));
+        Query { row: rng.usize(..rows), keys: first..rng.usize(first + 1..=rows) }
+    };
+    let (queries, mut out) = (Vec::from_iter((0..7).map(query)), B::Tensor::default());
+    b.attend_relative(&x, &RelativeAttention { heads, positions: &positions, biases: &biases }, &queries, &mut out);
+    values(b, &out)
+}
+
 /// Sequences that come and go, and take over one another's slots, with more new rows than are kept and with fewer.
 fn carried<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     let (kept, cols) = (one_of(rng, &[1, 6, 18]), one_of(rng, &[1, 33, 70]));
@@ -183,7 +217,7 @@ fn norm<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     let (rows, cols, is_centred) = (one_of(rng, &[1, 5, 150]), one_of(rng, &[2, 15, 16, 17, 200]), rng.bool());
     let (x, mut out) = (random_tensor(b, rng, rows, cols), random_tensor(b, rng, rows, cols));
     let norm = random_norm(b, rng, cols, is_centred);
-    b.norm(&x, &norm, one_of(rng, &Activation::ALL[..5]), &mut out, rng.bool());
+    b.norm(&x, &norm, one_of(rng, &Activation::ALL[..6]), &mut out, rng.bool());
     [values(b, &out), vec![1.0]].concat()
 }
 

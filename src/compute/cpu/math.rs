@@ -121,8 +121,22 @@ pub fn activate<S: Simd>(s: S, activation: Activation, a: S::V, b: S::V) -> S::V
             times_sigmoid(s, a, s.mul(a, s.fma(s.mul(a, a), cubic, linear)))
         }
         Activation::Tanh => tanh(s, a),
+        Activation::Silu => times_sigmoid(s, a, a),
+        Activation::Glu => times_sigmoid(s, a, b),
         Activation::SwiGlu => times_sigmoid(s, s.mul(a, b), a),
         Activation::TanhSigmoid => times_sigmoid(s, tanh(s, a), b),
+    }
+}
+
+#[inline(always)]
+pub fn lstm_cell<S: Simd>(s: S, gates: &[f32], cell: &mut [f32], hidden: &mut [f32]) {
+    let cols = cell.len();
+    for at in (0..cols).step_by(LANES) {
+        let kept = times_sigmoid(s, load_or(s, &cell[at..], 0.0), load_or(s, &gates[cols + at..], 0.0));
+        let new = tanh(s, load_or(s, &gates[2 * cols + at..], 0.0));
+        let sum = s.add(kept, times_sigmoid(s, new, load_or(s, &gates[at..], 0.0)));
+        store_into(s, sum, &mut cell[at..]);
+        store_into(s, times_sigmoid(s, tanh(s, sum), load_or(s, &gates[3 * cols + at..], 0.0)), &mut hidden[at..]);
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod attention;
 mod conv;
+mod depthwise;
 mod experts;
 mod int16;
 mod int8;
@@ -12,6 +13,7 @@ mod memory;
 mod norm;
 mod pool;
 mod probes;
+mod relative;
 mod room;
 mod simd;
 mod staged;
@@ -41,6 +43,7 @@ pub struct Cpu {
 struct Scratch {
     staged: staged::Staged,
     attention: attention::Memory,
+    relative: relative::Memory,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -181,6 +184,18 @@ impl Backend for Cpu {
         conv::conv(&mut self.pool, x, matrix, conv, out, merge);
     }
 
+    fn depthwise(&mut self, x: &HostTensor, filters: &Depthwise<HostTensor>, taps: &Vec<u32>, out: &mut HostTensor) {
+        depthwise::depthwise((self.isa, &mut self.pool), x, filters, taps, out);
+    }
+
+    fn lstm_cell(&mut self, gates: &HostTensor, cell: &mut HostTensor, hidden: &mut HostTensor) {
+        assert_eq!((gates.rows(), gates.cols()), (cell.rows(), 4 * cell.cols()));
+        hidden.resize(cell.rows(), cell.cols());
+        for row in 0..gates.rows() {
+            dispatch!(self.isa, s => math::lstm_cell(s, gates.row(row), cell.row_mut(row), hidden.row_mut(row)));
+        }
+    }
+
     fn norm(
         &mut self,
         x: &HostTensor,
@@ -232,6 +247,16 @@ impl Backend for Cpu {
         out: &mut HostTensor,
     ) {
         attention::attend((self.isa, &mut self.pool), x, attention, batch, kv, out);
+    }
+
+    fn attend_relative(
+        &mut self,
+        x: &HostTensor,
+        attention: &RelativeAttention<HostTensor>,
+        queries: &[Query],
+        out: &mut HostTensor,
+    ) {
+        relative::attend((self.isa, &mut self.pool), x, attention, queries, out);
     }
 
     fn sample<'a>(&mut self, logits: &HostTensor, rules: impl Iterator<Item = SamplingParams<'a>>, out: &mut Samples) {

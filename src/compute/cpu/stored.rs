@@ -10,7 +10,7 @@ use super::tile::PANEL;
 use crate::compute::{Activation, QUANT_BLOCK};
 
 /// Goes up with every change to the order or meaning of these bytes.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 impl Matrix {
     /// Only int8 is worth keeping: anything else is as quick to pack as to read.

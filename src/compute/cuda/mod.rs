@@ -278,6 +278,26 @@ impl Backend for Cuda {
         self.multiply((x, None), matrix, conv, out, merge);
     }
 
+    fn depthwise(&mut self, x: &Tensor, filters: &Depthwise<Tensor>, taps: &Indices, out: &mut Tensor) {
+        let (Depthwise { weights, activation }, count) = (filters, filters.weights.rows - 1);
+        assert!(
+            !self.stream.is_recording && weights.cols == x.cols && taps.largest <= x.rows && !activation.is_gated()
+        );
+        let grid = Grid::of(self.prepare(out, taps.count / count, x.cols, false), ROW_THREADS);
+        let arguments =
+            arguments![&x.buffer, x.cols, &taps.buffer, count, &weights.buffer, *activation as usize, &out.buffer];
+        // SAFETY: every tap is a row of `x`, and all three have these columns.
+        unsafe { self.stream.launch("depthwise", grid, arguments) }
+    }
+
+    fn lstm_cell(&mut self, gates: &Tensor, cell: &mut Tensor, hidden: &mut Tensor) {
+        assert_eq!((gates.rows, gates.cols), (cell.rows, 4 * cell.cols));
+        let rows = self.prepare(hidden, cell.rows, cell.cols, false).min(self.rows_of(gates)).min(self.rows_of(cell));
+        let arguments = arguments![&gates.buffer, cell.cols, &cell.buffer, &hidden.buffer];
+        // SAFETY: all three have these rows.
+        unsafe { self.stream.launch("lstm_cell", Grid::of(rows, ROW_THREADS), arguments) }
+    }
+
     fn normed_linear(
         &mut self,
         x: &Tensor,
@@ -333,6 +353,33 @@ impl Backend for Cuda {
 
     fn attend(&mut self, x: &Tensor, attention: &Attention<Tensor>, batch: &Batch, kv: &Kv, out: &mut Tensor) {
         self.read_cache(x, attention, batch, kv, out);
+    }
+
+    fn attend_relative(
+        &mut self,
+        x: &Tensor,
+        attention: &RelativeAttention<Tensor>,
+        queries: &[Query],
+        out: &mut Tensor,
+    ) {
+        let RelativeAttention { heads, positions, biases } = *attention;
+        let (dim, reach) = (positions.cols / heads, positions.rows.saturating_sub(1) / 2);
+        assert!(!self.stream.is_recording && x.cols == 3 * heads * dim && dim <= MAX_RELATIVE_DIM);
+        assert!(positions.rows > 0 && positions.cols == heads * dim && (biases.rows, biases.cols) == (2, heads * dim));
+        self.words.clear();
+        for &Query { row, ref keys } in queries {
+            assert!(row < x.rows && !keys.is_empty() && keys.end <= x.rows);
+            assert!(row.abs_diff(keys.start).max(row.abs_diff(keys.end - 1)) <= reach);
+            self.words.extend([row, keys.start, keys.end].map(|word| word as u32));
+        }
+        self.upload_table();
+        let rows = self.prepare(out, queries.len(), heads * dim, false);
+        let grid = Grid::of((rows * heads).div_ceil(ROW_THREADS / 32), ROW_THREADS);
+        let (positions, biases) =
+            (Argument::at(&positions.buffer, reach * heads * dim * size_of::<f32>()), &biases.buffer);
+        let arguments = arguments![&x.buffer, &self.table, rows, heads, dim, positions, biases, &out.buffer];
+        // SAFETY: every query's rows and distances have been checked.
+        unsafe { self.stream.launch("attend_relative", grid, arguments) }
     }
 
     fn sample<'a>(&mut self, logits: &Tensor, rules: impl Iterator<Item = SamplingParams<'a>>, out: &mut Samples) {
