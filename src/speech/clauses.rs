@@ -6,12 +6,18 @@ use super::spoken::{self, FullStop, is_among};
 
 /// No clause is longer than this many characters.
 const MAX_CHARS: usize = 200;
+/// Enough for the dozen words that a spoken form may depend on.
+const CONTEXT_CHARS: usize = 120;
+/// A clause that is this many words past its length is cut even where a pause sounds wrong.
+const OVERDUE: usize = 4;
+/// No spoken form is this long, so a run of numbers that has gone on for as many words is only a list.
+const OVERDUE_IN_FORM: usize = 12;
 
 /// How many words a clause needs before each kind of weak boundary ends it. A sentence or a line always does.
-struct Pace {
-    comma: usize,
-    joining_word: usize,
-    any_space: usize,
+pub struct Pace {
+    pub comma: usize,
+    pub joining_word: usize,
+    pub any_space: usize,
 }
 
 /// The caller waits for the first clause in silence, and the second must be ready before the first has played.
@@ -33,12 +39,25 @@ pub struct Clause {
     pub text: String,
     /// Code, a table, a diagram or blank space: it belongs in the transcript, but is not to be synthesised.
     pub silent: bool,
+    /// The end of what was spoken before it, which may decide how it is read: "Your code is:".
+    pub(super) before: String,
+}
+
+impl Clause {
+    /// Text that is said in one piece, with nothing before it.
+    pub fn whole(text: String) -> Self {
+        Self { text, silent: false, before: String::new() }
+    }
 }
 
 #[derive(Default)]
 pub struct Clauses {
+    /// If empty, [`PACES`].
+    paces: &'static [Pace],
     pending: String,
     ready: Vec<Clause>,
+    /// The last [`CONTEXT_CHARS`] or so of the spoken clauses.
+    before: String,
     spoken_clauses: usize,
     /// The start of the current line without its indentation, including what has been cut already.
     line: String,
@@ -57,6 +76,11 @@ struct Fence {
 }
 
 impl Clauses {
+    /// With a pace for each of a reply's first clauses. The last holds for all that follow.
+    pub fn new(paces: &'static [Pace]) -> Self {
+        Self { paces, ..Self::default() }
+    }
+
     /// Takes more of the reply and returns the clauses it completes.
     pub fn push(&mut self, text: &str) -> Vec<Clause> {
         text.chars().for_each(|c| self.take(c));
@@ -66,7 +90,7 @@ impl Clauses {
     /// Returns the rest of the reply, and starts afresh.
     pub fn finish(&mut self) -> Vec<Clause> {
         self.cut(self.pending.len());
-        std::mem::take(self).ready
+        std::mem::replace(self, Self::new(self.paces)).ready
     }
 
     fn take(&mut self, c: char) {
@@ -77,8 +101,7 @@ impl Clauses {
             self.cut(at);
         }
         if self.pending.chars().count() >= MAX_CHARS {
-            let space = self.pending.rfind(char::is_whitespace).filter(|&at| at > 0);
-            self.cut(space.unwrap_or(self.pending.len()));
+            self.cut(self.last_space(c).unwrap_or(self.pending.len()));
         }
         self.pending.push(c);
         if c == '\n' {
@@ -102,8 +125,21 @@ impl Clauses {
         if !text.is_empty() {
             let silent = self.is_silent() || text.trim().is_empty();
             self.spoken_clauses += usize::from(!silent && count_words(&text) > 0);
-            self.ready.push(Clause { text, silent });
+            let before = self.before.clone();
+            self.before.push_str(if silent { "\n" } else { &text });
+            self.before.drain(..self.before.char_indices().nth_back(CONTEXT_CHARS).map_or(0, |(at, _)| at));
+            self.ready.push(Clause { text, silent, before });
         }
+    }
+
+    /// The last space that is not inside a spoken form, or else the last of all.
+    fn last_space(&self, next: char) -> Option<usize> {
+        let mut spaces = self.pending.rmatch_indices(char::is_whitespace).map(|(at, _)| at).filter(|&at| at > 0);
+        let is_free = |&at: &usize| {
+            let (text, rest) = self.pending.split_at(at);
+            !spoken::continues(text, rest.trim_start().chars().next().unwrap_or(next))
+        };
+        spaces.clone().take(OVERDUE_IN_FORM).find(is_free).or_else(|| spaces.next())
     }
 
     fn end_line(&mut self) {
@@ -143,14 +179,16 @@ impl Clauses {
 
     /// Whether the mark just added ends the clause whatever follows, which saves waiting for another token.
     fn ends_at_once(&self, mark: char) -> bool {
-        if matches!(mark, '。' | '！' | '？' | '；' | '，' | '।') {
-            return count_words(&self.pending) > 0;
+        let word = last_word(&self.pending[..self.pending.len() - mark.len_utf8()]);
+        match mark {
+            '。' | '！' | '？' | '；' | '，' | '।' | '؟' => count_words(&self.pending) > 0,
+            // No space will come to confirm these.
+            ',' | ';' | '!' | '?' | '.' | ':' | '：' if word.ends_with(is_unspaced) => true,
+            ',' | ';' | '!' | '?' | '、' | '،' => {
+                self.spoken_clauses == 0 && !word.is_empty() && word.chars().all(char::is_alphabetic)
+            }
+            _ => false,
         }
-        if self.spoken_clauses > 0 || !matches!(mark, ',' | ';' | '!' | '?') {
-            return false;
-        }
-        let word = last_word(&self.pending[..self.pending.len() - 1]);
-        !word.is_empty() && word.chars().all(char::is_alphabetic)
     }
 
     /// Where the pending text should be cut, given that `next` follows it.
@@ -158,7 +196,8 @@ impl Clauses {
         let text = self.pending.trim_end();
         let word = last_word(text);
         let after_space = text.len() < self.pending.len();
-        let pace = &PACES[self.spoken_clauses.min(PACES.len() - 1)];
+        let paces = if self.paces.is_empty() { &PACES } else { self.paces };
+        let pace = &paces[self.spoken_clauses.min(paces.len() - 1)];
         if next.is_whitespace() == after_space || next == '\n' || next == '\r' {
             return None;
         }
@@ -167,26 +206,34 @@ impl Clauses {
         let full_stop = bare.strip_suffix('.').map(spoken::full_stop);
         if after_space {
             // The first character of a word settles what its predecessor could not.
-            let ends_sentence = match full_stop {
+            let is_ended = match full_stop {
                 Some(FullStop::BeforeCapital) => next.is_uppercase(),
+                Some(FullStop::BeforeCapitalButMonth) => next.is_uppercase() && !"JFMASOND".contains(next),
                 Some(FullStop::UnlessNumberFollows) => !next.is_numeric(),
-                _ => false,
+                _ => words >= pace.comma && spoken::awaits_year(text) && !next.is_numeric(),
             };
-            let is_free = !binds_forward(word) && !is_among(JOINING_WORDS, word) && !next.is_numeric();
-            let is_overdue = words >= pace.any_space.saturating_add(4) && full_stop.is_none();
-            return (ends_sentence || (words >= pace.any_space && is_free) || is_overdue).then_some(text.len());
+            let is_due = words.checked_sub(pace.any_space).is_some_and(|excess| {
+                if spoken::continues(text, next) {
+                    return excess >= OVERDUE_IN_FORM && full_stop.is_none();
+                }
+                excess >= OVERDUE || !(is_among(LEANING_WORDS, word) || is_among(JOINING_WORDS, word))
+            });
+            return (is_ended || is_due).then_some(text.len());
         }
         if words == 0 || spoken::is_list_number(&self.line) {
             return None;
         }
         let ends_sentence = full_stop == Some(FullStop::Always) || bare.ends_with(['!', '?', '…']);
-        if ends_sentence || (words >= pace.comma && bare.ends_with([',', ';', ':', '—'])) {
+        if ends_sentence
+            || (words >= pace.comma && bare.ends_with([',', ';', ':', '—', '،']) && !spoken::awaits_year(text))
+        {
             return Some(text.len());
         }
         let before = text[..text.len() - word.len()].trim_end();
         let previous = last_word(before);
-        let joins = is_among(JOINING_WORDS, word) && !is_among(JOINING_WORDS, previous) && !binds_forward(previous);
-        (words > pace.joining_word && joins).then_some(before.len())
+        let joins = words > pace.joining_word && is_among(JOINING_WORDS, word);
+        let leans = is_among(JOINING_WORDS, previous) || is_among(LEANING_WORDS, previous);
+        (joins && !leans && !spoken::continues(before, ' ')).then_some(before.len())
     }
 }
 
@@ -198,9 +245,9 @@ fn count_words(text: &str) -> usize {
     text.split_whitespace().filter(|word| word.chars().any(char::is_alphanumeric)).count()
 }
 
-/// Whether the next word may decide how this one is said: "5 kg", "$3 million", "Dr. Smith", "the end".
-fn binds_forward(word: &str) -> bool {
-    word.ends_with(|c: char| c.is_numeric() || c == '.') || is_among(LEANING_WORDS, word)
+/// Whether this is Chinese or Japanese, which put no space after a word or a mark.
+fn is_unspaced(c: char) -> bool {
+    matches!(c, '\u{3040}'..='\u{30ff}' | '\u{3400}'..='\u{9fff}')
 }
 
 /// Whether a line that starts like this belongs to a table or a diagram.

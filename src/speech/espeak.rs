@@ -28,9 +28,16 @@ impl Espeak {
         if !voice.starts_with(|c: char| c.is_ascii_alphabetic()) || !voice.chars().all(is_name) {
             return Err(SpeechError::BadVoice(voice.into()));
         }
-        let espeak = Self { program, voice: voice.into() };
-        espeak.ipa("1")?;
-        Ok(espeak)
+        let tried = |voice: &str| {
+            let espeak = Self { program, voice: voice.into() };
+            espeak.ipa("1").map(|_| espeak)
+        };
+        // Piper's Mandarin voices name `cmn`, for which espeak-ng 1.51 turns characters into pinyin and then reads that
+        // as English. Its other Mandarin voice gives what Piper's own copy does. Older versions have only the one.
+        match voice.to_ascii_lowercase().as_str() {
+            "cmn" | "zh" | "zh-cmn" => tried("cmn-latn-pinyin").or_else(|_| tried(voice)),
+            _ => tried(voice),
+        }
     }
 
     pub fn phonemize(&self, clause: &str) -> Result<Phonemes, SpeechError> {

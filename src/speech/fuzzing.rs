@@ -12,8 +12,9 @@ pub fn speech(bytes: &[u8]) {
     let mut cutter = Clauses::default();
     let clauses: Vec<Clause> = [cutter.push(&text), cutter.finish()].concat();
     assert_eq!(clauses.iter().map(|clause| clause.text.as_str()).collect::<String>(), text);
-    for Clause { text, .. } in clauses {
-        let Phonemes { symbols, words } = ACCENTS[bytes.len() % 2].phonemize(&text).unwrap();
+    for clause in &clauses {
+        let text = &clause.text;
+        let Phonemes { symbols, words } = ACCENTS[bytes.len() % 2].phonemize(clause).unwrap();
         assert!(words.iter().all(|word| text.is_char_boundary(word.text_end) && word.symbols_end <= symbols.len()));
         assert!(words.is_sorted_by_key(|word| word.symbols_end) && words.is_sorted_by_key(|word| word.text_end));
     }

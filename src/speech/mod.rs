@@ -13,7 +13,7 @@ mod spoken;
 #[cfg(test)]
 mod tests;
 
-pub use clauses::{Clause, Clauses};
+pub use clauses::{Clause, Clauses, Pace};
 pub use english::english_words;
 pub use hidden::HiddenSpans;
 
@@ -47,6 +47,21 @@ pub struct WordEnd {
     pub symbols_end: usize,
 }
 
+/// The code by which Whisper knows the language of an espeak-ng voice.
+pub fn language_code(espeak_voice: &str) -> String {
+    let voice = espeak_voice.to_ascii_lowercase();
+    match voice.split(['-', '_', '+']).collect::<Vec<_>>()[..] {
+        ["zh", "yue", ..] => "yue",
+        ["cmn" | "hak", ..] => "zh",
+        ["nb", ..] => "no",
+        ["hyw", ..] => "hy",
+        ["jv", ..] => "jw",
+        [language, ..] => language,
+        [] => "",
+    }
+    .into()
+}
+
 pub struct Phonemizer(Language);
 
 enum Language {
@@ -67,10 +82,10 @@ impl Phonemizer {
         Ok(Self(language))
     }
 
-    pub fn phonemize(&self, clause: &str) -> Result<Phonemes, SpeechError> {
+    pub fn phonemize(&self, clause: &Clause) -> Result<Phonemes, SpeechError> {
         match &self.0 {
-            Language::English(english) => Ok(english.phonemize(&spoken::words(clause))),
-            Language::Other(espeak) => espeak.phonemize(clause),
+            Language::English(english) => Ok(english.phonemize(&spoken::words(&clause.before, &clause.text))),
+            Language::Other(espeak) => espeak.phonemize(&clause.text),
         }
     }
 }

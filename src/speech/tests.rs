@@ -11,7 +11,7 @@ fn clauses(text: &str, piece: usize) -> Vec<Clause> {
 fn sounds(text: &str) -> String {
     let phonemizer = Phonemizer::new("en-us").unwrap();
     let spoken = clauses(text, 1).into_iter().filter(|clause| !clause.silent);
-    let symbols = spoken.flat_map(|clause| phonemizer.phonemize(&clause.text).unwrap().symbols);
+    let symbols = spoken.flat_map(|clause| phonemizer.phonemize(&clause).unwrap().symbols);
     symbols.filter(|symbol| !" ,.;:!?ˈˌ".contains(*symbol)).collect()
 }
 
@@ -71,7 +71,7 @@ fn reasoning_and_tool_calls_are_hidden_even_if_the_template_opened_the_tag() {
 #[test]
 fn every_word_gets_sounds_and_an_end_even_if_it_is_unknown() {
     let text = "The zorblatting Flimwick's café.";
-    let Phonemes { symbols, words } = Phonemizer::new("en").unwrap().phonemize(text).unwrap();
+    let Phonemes { symbols, words } = Phonemizer::new("en").unwrap().phonemize(&Clause::whole(text.into())).unwrap();
     assert_eq!(words.iter().map(|word| word.text_end).collect::<Vec<_>>(), [3, 15, 26, text.len()]);
     assert!(
         words.windows(2).all(|pair| pair[1].symbols_end > pair[0].symbols_end + 4),
@@ -82,10 +82,50 @@ fn every_word_gets_sounds_and_an_end_even_if_it_is_unknown() {
 
 #[test]
 fn other_languages_go_through_espeak() {
-    let phonemes = Phonemizer::new("de").unwrap().phonemize("Guten Tag, --Welt!").unwrap();
+    let phonemes = Phonemizer::new("de").unwrap().phonemize(&Clause::whole("Guten Tag, --Welt!".into())).unwrap();
     assert!(String::from_iter(&phonemes.symbols).starts_with("ɡˈuːtən tˈɑːk,"), "{phonemes:?}");
     assert_eq!(phonemes.words.len(), 3);
     assert!(matches!(Phonemizer::new("--help"), Err(SpeechError::BadVoice(_))));
+}
+
+#[test]
+fn another_language_reads_its_own_numbers_and_abbreviations() {
+    let german = |text: &str| Phonemizer::new("de").unwrap().phonemize(&Clause::whole(text.into())).unwrap().symbols;
+    assert_eq!(german("Code 12"), german("Code zwölf"));
+    assert_ne!(german("Sat 9"), german("Saturday 9"));
+}
+
+#[test]
+fn mandarin_is_cut_at_its_own_punctuation_and_is_not_read_as_english() {
+    let reply = "好的，我们有苹果、香蕉。时间：3：30,可以吗？谢谢!再见";
+    let cut = clauses(reply, 1);
+    let texts: Vec<_> = cut.iter().map(|clause| clause.text.as_str()).collect();
+    assert_eq!(texts, ["好的，", "我们有苹果、香蕉。", "时间：", "3：30,可以吗？", "谢谢!", "再见"]);
+    let Phonemes { symbols, words } = Phonemizer::new("cmn").unwrap().phonemize(&cut[1]).unwrap();
+    let symbols = String::from_iter(symbols);
+    // Piper gives the same for this word.
+    assert!(symbols.ends_with(", ɕˈiɑ5ŋ tɕjˈɑu5."), "{symbols}");
+    assert_eq!(words.iter().map(|word| word.text_end).collect::<Vec<_>>(), ["我们有苹果、".len(), texts[1].len()]);
+}
+
+#[test]
+fn a_voice_has_the_code_that_whisper_gives_its_language() {
+    let voices = ["en-us", "en-GB-x-rp", "de", "es-419", "pt-br", "cmn", "cmn-Latn-pinyin", "nb", "vi-vn-x-south"];
+    assert_eq!(voices.map(language_code), ["en", "en", "de", "es", "pt", "zh", "zh", "no", "vi"]);
+}
+
+#[test]
+fn a_talker_may_choose_its_own_paces() {
+    let mut cutter = Clauses::new(&[Pace { comma: 1, joining_word: 2, any_space: 2 }]);
+    for _ in 0..2 {
+        assert_eq!([cutter.push("Red fish swim past blue fish"), cutter.finish()].concat().len(), 3);
+    }
+}
+
+#[test]
+fn names_and_mailboxes_are_not_guessed_from_english_spelling() {
+    assert_eq!(sounds("Niamh Nguyen"), sounds("neeve win"));
+    assert_eq!(sounds("bkim@example.com"), sounds("B.K.I.M. at example dot com"));
 }
 
 #[test]
@@ -118,6 +158,20 @@ fn no_text_can_make_it_panic() {
         "s",
         "th",
         "km",
+        "Mar",
+        "Sat",
+        "pm",
+        "code",
+        "OR",
+        "x",
+        "T",
+        "+",
+        "–",
+        "—",
+        "：",
+        "2026",
+        "0132",
+        "97205",
         "*",
         "`",
         "[",
@@ -138,7 +192,7 @@ fn no_text_can_make_it_panic() {
     for _ in 0..5000 {
         let text: String = (0..random.usize(1..14)).map(|_| pieces[random.usize(..pieces.len())]).collect();
         for clause in clauses(&text, 3) {
-            let Phonemes { symbols, words } = phonemizer.phonemize(&clause.text).unwrap();
+            let Phonemes { symbols, words } = phonemizer.phonemize(&clause).unwrap();
             let fits =
                 |word: &WordEnd| clause.text.is_char_boundary(word.text_end) && word.symbols_end <= symbols.len();
             assert!(words.iter().all(fits) && words.is_sorted_by_key(|word| word.symbols_end), "{text:?}");

@@ -17,6 +17,8 @@ pub struct Card {
     pub inference: InferenceCard,
     pub phoneme_type: Option<String>,
     pub phoneme_id_map: HashMap<String, Vec<u32>>,
+    /// Runs of symbols, such as those of a diphthong, that the voice was trained to take as one.
+    pub vowel_clusters: Option<Vec<Vec<String>>>,
     pub num_speakers: Option<usize>,
     pub speaker_id_map: Option<BTreeMap<String, usize>>,
     pub default_speaker_id: Option<usize>,
@@ -59,6 +61,28 @@ impl Files {
 }
 
 impl Card {
+    /// The ids of a clause, framed and padded as Piper does it, and where those of each symbol end. Unknown symbols are
+    /// passed over.
+    pub fn ids(&self, symbols: &[char]) -> (Vec<u32>, Vec<usize>) {
+        let ids_of = |phoneme: &str| self.phoneme_id_map.get(phoneme).into_iter().flatten();
+        let clusters = self.vowel_clusters.iter().flatten().map(|cluster| cluster.concat());
+        let clusters: Vec<_> = clusters.filter(|cluster| self.phoneme_id_map.contains_key(cluster)).collect();
+        let (mut ids, mut ends): (Vec<u32>, _) = (ids_of("^").chain(ids_of("_")).copied().collect(), Vec::new());
+        let text = String::from_iter(symbols);
+        let mut rest = text.as_str();
+        while let Some(symbol) = rest.chars().next() {
+            let lengths = clusters.iter().filter(|cluster| rest.starts_with(*cluster)).map(String::len);
+            let phoneme;
+            (phoneme, rest) = rest.split_at(lengths.fold(symbol.len_utf8(), usize::max));
+            if self.phoneme_id_map.contains_key(phoneme) {
+                ids.extend(ids_of(phoneme).chain(ids_of("_")));
+            }
+            ends.extend(phoneme.chars().map(|_| ids.len()));
+        }
+        ids.extend(ids_of("$"));
+        (ids, ends)
+    }
+
     /// Names come before numbers, because some voices' names are numbers too.
     fn speaker(&self, wanted: Option<&str>) -> Result<usize> {
         let Some(wanted) = wanted else { return Ok(self.default_speaker_id.unwrap_or(0)) };
@@ -120,6 +144,22 @@ mod tests {
         assert_eq!(wanted.map(|wanted| card.speaker(wanted).unwrap()), [2, 2, 1, 3, 0]);
         assert!(card.speaker(Some("ANN")).is_ok() && card.speaker(Some("4")).is_err());
         assert!(Card::default().speaker(Some("Ann")).unwrap_err().to_string().ends_with("only one"));
+    }
+
+    #[test]
+    fn the_longest_vowel_cluster_is_one_phoneme_and_every_symbol_keeps_an_end() {
+        let mut card: Card = serde_json::from_value(serde_json::json!({
+            "audio": {"sample_rate": 22_050},
+            "espeak": {"voice": "en-us"},
+            "inference": {"noise_scale": 0.6, "length_scale": 1.0, "noise_w": 0.8},
+            "phoneme_id_map": {"_": [0], "^": [1], "$": [2], "a": [3], "ɪ": [4], "ə": [5], "aɪ": [6], "aɪə": [7]},
+            "vowel_clusters": [["a", "ɪ"], ["a", "ɪ", "ə"], ["ɪ", "a"], []],
+        }))
+        .unwrap();
+        let symbols: Vec<char> = "aɪəaɪ?ɪa".chars().collect();
+        assert_eq!(card.ids(&symbols), (vec![1, 0, 7, 0, 6, 0, 4, 0, 3, 0, 2], vec![4, 4, 4, 6, 6, 6, 8, 10]));
+        card.vowel_clusters = None;
+        assert_eq!(card.ids(&symbols[3..]), (vec![1, 0, 3, 0, 4, 0, 4, 0, 3, 0, 2], vec![4, 6, 6, 8, 10]));
     }
 
     #[test]

@@ -98,16 +98,7 @@ impl Synthesis {
 impl<B: Backend> Vits<B> {
     /// Looks up the symbols and draws the noise, with no device. Unknown symbols are passed over.
     pub fn begin(&self, symbols: &[char], manner: Manner) -> Synthesis {
-        let ids_of = |symbol: char| self.card.phoneme_id_map.get(&*symbol.encode_utf8(&mut [0; 4]));
-        let (mut ids, mut id_ends) = (Vec::new(), Vec::new());
-        for &symbol in ['^'].iter().chain(symbols) {
-            if let Some(known) = ids_of(symbol) {
-                ids.extend(known.iter().chain(ids_of('_').into_iter().flatten()));
-            }
-            id_ends.push(ids.len());
-        }
-        ids.extend(ids_of('$').into_iter().flatten());
-
+        let (ids, id_ends) = self.card.ids(symbols);
         let InferenceCard { noise_scale, noise_w, .. } = self.card.inference;
         let mut random = fastrand::Rng::with_seed(manner.seed);
         let duration_noise = gaussians(&mut random, 2 * ids.len(), noise_w * manner.noise).collect();
@@ -119,7 +110,7 @@ impl<B: Backend> Vits<B> {
             values: Vec::new(),
             symbol_ends: Vec::new(),
             ids,
-            id_ends: id_ends.split_off(1),
+            id_ends,
             sources: Vec::new(),
             speed: manner.speed,
             duration_noise,

@@ -65,7 +65,7 @@ impl<B: Backend> Talker<B> {
     /// Gives `None` if there is nothing in the clause to say.
     fn begin(&self, written: &Written) -> Result<Option<(Synthesis, Vec<WordEnd>)>, ModelError> {
         let speaker = &self.voices[written.delivery.voice];
-        let phonemes = speaker.phonemizer.phonemize(&written.clause.text);
+        let phonemes = speaker.phonemizer.phonemize(&written.clause);
         let phonemes = phonemes.map_err(|cause| ModelError::Phonemes(cause.to_string()))?;
         let seed = self.options.seed.map_or_else(|| fastrand::u64(..), |seed| seed.wrapping_add(written.index));
         let manner = Manner { speed: written.delivery.speed * speaker.pace, noise: self.noise, seed };
@@ -139,7 +139,7 @@ impl<B: Backend> Model<B> for Talker<B> {
                 (state.delivery, state.count) = (Some(delivery), 0);
                 return;
             }
-            Text::Piece(text) if self.options.is_one_clause => vec![speech::Clause { text, silent: false }],
+            Text::Piece(text) if self.options.is_one_clause => vec![speech::Clause::whole(text)],
             Text::Piece(text) => state.cutter.push(&text),
             Text::End => state.cutter.finish(),
         };

@@ -8,7 +8,7 @@ use super::{Vits, public_name, untrained};
 use crate::compute::{Backend, Precision};
 use crate::models::hub::Checkpoint;
 use crate::models::roles::Voice;
-use crate::speech::Phonemizer;
+use crate::speech::{Phonemizer, language_code};
 
 /// A voice, and the way to its phonemes.
 pub struct Speaker<B: Backend> {
@@ -41,7 +41,7 @@ impl<B: Backend> Speaker<B> {
     }
 
     pub(super) fn describe(&self) -> Voice {
-        let language = self.vits.card.espeak.voice.split('-').next().map(str::to_lowercase);
+        let language = Some(language_code(&self.vits.card.espeak.voice));
         Voice { name: self.name.clone(), sample_rate: self.vits.sample_rate(), language, is_untimed: false }
     }
 }

@@ -21,7 +21,7 @@ const LETTER_NAMES: &str = "EY1,B IY1,S IY1,D IY1,IY1,EH1 F,JH IY1,EY1 CH,AY1,JH
 
 /// In capitals these are initials, although the lexicon has them as words.
 const INITIALS: &str = "us it ai am pm id eu un la ad os ui ip ma ba pa ca il al ar ir er io api ceo cia ira eta ide \
-    iso sat usa uae ups doe dod epa ela roi seo sos est pac cio abs ami ect ets ios ott suv ufo ide";
+    iso sat usa uae ups doe dod epa ela roi seo sos est pac cio abs ami ect ets ios ott suv ufo et pt po";
 
 const PREFIXES: [(&str, &str); 9] = [
     ("un", "AH3 N"),

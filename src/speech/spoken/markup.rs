@@ -4,15 +4,17 @@ use std::sync::LazyLock;
 
 use regex_lite::Regex;
 
-use super::pattern;
+use super::patterns::pattern;
 
 /// What may stand between a word's punctuation and the following space.
-pub const CLOSERS: [char; 13] = ['*', '_', '~', '`', '"', '\'', '”', '’', '»', '“', ')', ']', '}'];
-const OPENERS: [char; 15] = ['*', '_', '`', '"', '\'', '“', '‘', '«', '„', '(', '[', '{', '¿', '¡', '•'];
+pub const CLOSERS: [char; 17] =
+    ['*', '_', '~', '`', '"', '\'', '”', '’', '»', '“', ')', ']', '}', '）', '」', '』', '》'];
+const OPENERS: [char; 19] =
+    ['*', '_', '`', '"', '\'', '“', '‘', '«', '„', '(', '[', '{', '¿', '¡', '•', '（', '「', '『', '《'];
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Written {
-    /// Byte offset in the clause of the space after the word.
+    /// Byte offset in the clause after the word and its punctuation.
     pub end: usize,
     /// Empty for a word that is only markup.
     pub core: String,
@@ -20,10 +22,8 @@ pub struct Written {
     pub pause: Option<char>,
     /// A dot follows directly, so this may be an abbreviation.
     pub dotted: bool,
-    pub bracketed: bool,
     pub starts_line: bool,
     pub numbers_a_list: bool,
-    pub in_equation: bool,
 }
 
 /// Whether `line` so far is only the number of a list item or heading, such as "2." or "**3)".
@@ -33,10 +33,15 @@ pub fn is_list_number(line: &str) -> bool {
 }
 
 pub fn written_words(clause: &str) -> Vec<Written> {
-    let in_equation = clause.contains('=') || clause.contains(" equals ");
     let mut words: Vec<Written> = Vec::new();
     let (mut start, mut starts_line) = (0, true);
-    for piece in clause.split_inclusive(char::is_whitespace) {
+    let mut last = ' ';
+    // No space follows a dash or Chinese punctuation. A colon after a digit is in a time.
+    let ends_word = |c: char| {
+        let is_in_time = std::mem::replace(&mut last, c).is_numeric() && c == '：';
+        c.is_whitespace() || ("—，、：；。！？".contains(c) && !is_in_time)
+    };
+    for piece in clause.split_inclusive(ends_word) {
         let raw = piece.trim_end();
         if !raw.is_empty() {
             let text = without_markup(raw);
@@ -48,10 +53,8 @@ pub fn written_words(clause: &str) -> Vec<Written> {
                 core: core.into(),
                 pause: pause.or(tail.chars().find_map(pause_for)).or(numbers_a_list.then_some(',')),
                 dotted: tail.starts_with('.'),
-                bracketed: raw.starts_with('(') && raw.ends_with(')'),
                 starts_line,
                 numbers_a_list,
-                in_equation,
             });
             starts_line &= core.chars().all(|c| c == '#');
         }

@@ -63,7 +63,8 @@ pub fn digits(text: &str) -> String {
 /// A number as written, such as "1,250.75". Leading zeros or a great length mark a code, read digit by digit.
 pub fn decimal(text: &str) -> String {
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
-    let is_code = (whole.len() > 1 && whole.starts_with('0')) || (whole.len() > 9 && !whole.contains(','));
+    let is_amount = whole.contains(',') || whole.ends_with("000000");
+    let is_code = (whole.len() > 1 && whole.starts_with('0')) || (whole.len() > 9 && !is_amount);
     let whole = match whole.replace(',', "").parse() {
         Ok(n) if !is_code && n < 1000 * SCALES[0].0 => cardinal(n),
         _ => digits(whole),
@@ -76,6 +77,17 @@ pub fn year(n: u64) -> String {
         (century, rest) if century < 10 || (century % 10 == 0 && rest < 10) => cardinal(n),
         (century, 0) => format!("{} hundred", cardinal(century)),
         (century, rest) => format!("{} {}", cardinal(century), two_digits(rest)),
+    }
+}
+
+/// The number of a house or a room: "four eighteen", "twelve oh five".
+pub fn in_pairs(number: &str) -> String {
+    match number.parse() {
+        Ok(n @ 100..1000) if n % 100 > 0 && number.len() == 3 => {
+            format!("{} {}", cardinal(n / 100), two_digits(n % 100))
+        }
+        Ok(n @ ..10_000) if !number.starts_with('0') => year(n),
+        _ => digits(number),
     }
 }
 

@@ -9,20 +9,10 @@ pub fn is_among(list: &str, word: &str) -> bool {
     list.split(' ').any(|listed| listed == word)
 }
 
-pub const MONTHS: [&str; 12] = [
-    "January",
-    "February",
-    "March",
-    "April",
-    "May",
-    "June",
-    "July",
-    "August",
-    "September",
-    "October",
-    "November",
-    "December",
-];
+/// One of the comma-separated forms in a table entry.
+pub fn form(forms: &str, index: usize) -> &str {
+    forms.split(',').nth(index).unwrap_or_default()
+}
 
 /// These come before a name.
 pub const TITLES: &str = "mr=mister;mrs=missus;ms=miz;dr=doctor;prof=professor;st=saint;mt=mount;gen=general;\
@@ -31,13 +21,18 @@ pub const TITLES: &str = "mr=mister;mrs=missus;ms=miz;dr=doctor;prof=professor;s
 
 /// These are abbreviations only with a dot and a number after them.
 pub const NUMBERED: &str = "no=number;nos=numbers;fig=figure;vol=volume;ch=chapter;p=page;pp=pages;sec=section;\
-    ext=extension;apt=apartment;est=established;ca=circa;c=circa";
+    ext=extension;apt=apartment;ref=reference;exp=expires;est=established;ca=circa;c=circa";
 
 pub const ABBREVIATIONS: &str = "e.g=for example;i.e=that is;etc=et cetera;vs=versus;cf=compare;\
     approx=approximately;jr=junior;sr=senior;inc=incorporated;ltd=limited;corp=corporation;dept=department;\
-    ave=avenue;blvd=boulevard;rd=road;hwy=highway;govt=government;misc=miscellaneous;avg=average;ph.d=P.H.D.;\
-    phd=P.H.D.;w/=with;w/o=without;n/a=not applicable;ok=okay;sq=square;tues=Tuesday;thurs=Thursday;fri=Friday;\
-    ios=I. O.S.;.net=dot net";
+    appt=appointment;acct=account;tel=telephone;dob=date of birth;\
+    govt=government;misc=miscellaneous;avg=average;ph.d=P.H.D.;\
+    phd=P.H.D.;w/=with;w/o=without;n/a=not applicable;ok=okay;sq=square;thru=through;ios=I. O.S.;.net=dot net";
+
+pub const STREETS: &str = "st=street;dr=drive;ave=avenue;blvd=boulevard;rd=road;hwy=highway;pkwy=parkway;ln=lane;\
+    ct=court;pl=place;ter=terrace;cir=circle;trl=trail;sq=square";
+
+pub const ROOMS: &str = "ste=suite;apt=apartment;rm=room;fl=floor;bldg=building";
 
 /// A `*` is an "s" in the plural; otherwise a comma separates singular from plural.
 pub const UNITS: &str = "%=percent;°=degree*;°C=degree* Celsius;°F=degree* Fahrenheit;¢=cent*;€=euro*;£=pound*;\
@@ -62,8 +57,6 @@ pub const SYMBOLS: &str = "&=and;&&=and;+=plus;++=plus plus;==equals;===equals;@
     ±=plus or minus;≈=approximately;≠=is not equal to;≤=is at most;≥=is at least;^=to the power of;²=squared;\
     ³=cubed;√=the square root of;∞=infinity;°=degrees;§=section;π=pi;α=alpha;β=beta;γ=gamma;δ=delta;Δ=delta;\
     θ=theta;λ=lambda;σ=sigma;Ω=omega;µ=micro";
-
-pub const ADDRESS_SYMBOLS: &str = ".=dot;/=slash;@=at;-=dash;_=underscore;:=colon;+=plus";
 
 /// Characters that Unicode does not decompose into ASCII.
 pub const LETTERS: &str = "ß=ss;æ=ae;Æ=Ae;œ=oe;Œ=Oe;ø=o;Ø=O;ł=l;Ł=L;đ=d;Đ=D;ð=th;þ=th;Þ=Th;ı=i;ñ=ny;−=-;‐=-;‑=-";
