@@ -1,4 +1,4 @@
-//! Text files as users save them, JSON objects, and hashes as text.
+//! Text files as users save them, JSON objects, scripts, and hashes as text.
 
 use std::fs;
 use std::path::Path;
@@ -36,6 +36,11 @@ pub fn merged(mut first: Value, second: Value) -> Value {
 pub fn without_nulls(mut object: Value) -> Value {
     object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
     object
+}
+
+/// Whether it is of a script that puts no spaces between words: Thai, Lao, Burmese, Khmer, Chinese or Japanese.
+pub fn is_unspaced(letter: char) -> bool {
+    matches!(letter as u32, 0xe00..0xf00 | 0x1000..0x10a0 | 0x1780..0x1800 | 0x3001..0xa000 | 0xff01..0xffa0)
 }
 
 pub fn hex(bytes: &[u8]) -> String {

@@ -7,6 +7,9 @@ pub enum ModelError {
     /// No retry would help.
     #[error("{0}")]
     TooLong(String),
+    /// This model cannot do what was asked.
+    #[error("{0}")]
+    Unsupported(&'static str),
     #[error("the conversation is empty")]
     EmptyConversation,
     #[error("{0}")]

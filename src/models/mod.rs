@@ -16,6 +16,7 @@ pub mod parity;
 pub mod qwen3_omni;
 pub mod registry;
 pub mod roles;
+pub mod segments;
 pub mod siglip;
 pub mod smart_turn;
 mod stand_in;

@@ -100,6 +100,8 @@ pub struct TimedWord {
     /// From the start of the utterance.
     pub start_ms: u32,
     pub end_ms: u32,
+    /// In the recogniser's own vocabulary.
+    pub tokens: Vec<u32>,
     /// The mean over its tokens.
     pub log_prob: f32,
 }

@@ -1,8 +1,10 @@
 //! Whisper (Radford et al., <https://arxiv.org/abs/2212.04356>): the network, and the decoding of speech with it.
 
+mod alignment;
 mod entry;
+mod heads;
 pub mod network;
-mod segments;
+mod repetition;
 #[cfg(test)]
 pub(super) mod tests;
 mod transcription;
@@ -12,6 +14,7 @@ use anyhow::{Result, ensure};
 
 use super::batch::{Batch, Bound, Limits, Model, Sequence, Status};
 use super::encoder::{STEP_COST, Slots};
+use super::error::ModelError;
 use super::files::Tensors;
 use super::hub::Checkpoint;
 use super::roles::{Recogniser, Transcript, Utterance};
@@ -19,6 +22,7 @@ use crate::compute::{Backend, Precision, Samples, SamplingParams};
 use crate::config;
 use crate::media::Mel;
 pub use entry::Entry;
+use heads::{AlignmentHeads, WithKeys};
 use network::{Config, DecoderInput, Network};
 use transcription::{Rules, Transcription};
 use vocabulary::Vocabulary;
@@ -28,6 +32,7 @@ const LEAST_ROWS: usize = 3;
 
 pub struct Whisper<B: Backend> {
     network: Network<B>,
+    heads: AlignmentHeads<B>,
     rules: Rules,
 }
 
@@ -37,16 +42,25 @@ pub struct Memory<B: Backend> {
     kv: B::Kv,
     scratch: network::Scratch<B>,
     samples: Samples,
+    queries: Vec<f32>,
 }
 
 impl<B: Backend> Whisper<B> {
     pub fn load(b: &mut B, checkpoint: &Checkpoint, precision: Precision, settings: &config::Hearing) -> Result<Self> {
         let config = Config::read(checkpoint)?;
         let vocabulary = Vocabulary::load(checkpoint, config.vocab_size)?;
-        Self::new(Network::new(b, config, &Tensors::open(checkpoint)?, precision)?, vocabulary, settings)
+        let tensors = Tensors::open(checkpoint)?;
+        let network = Network::new(b, config, &tensors, precision)?;
+        let heads = AlignmentHeads::new(b, &network, &tensors, heads::named(checkpoint)?, precision)?;
+        Self::new(network, heads, vocabulary, settings)
     }
 
-    fn new(network: Network<B>, mut vocabulary: Vocabulary, settings: &config::Hearing) -> Result<Self> {
+    fn new(
+        network: Network<B>,
+        heads: AlignmentHeads<B>,
+        mut vocabulary: Vocabulary,
+        settings: &config::Hearing,
+    ) -> Result<Self> {
         let language = settings.language.to_lowercase();
         if vocabulary.is_stand_in && !["auto", "en"].contains(&language.as_str()) {
             vocabulary.languages.push(language.clone());
@@ -56,12 +70,13 @@ impl<B: Backend> Whisper<B> {
             "hearing.language is {language:?}, which is neither \"auto\" nor a code that the model knows"
         );
         let mel = Mel::new(network.config.num_mel_bins);
-        Ok(Self { network, rules: Rules { vocabulary, mel, language, min_window_s: settings.min_window_s.get() } })
+        let (min_window_s, head_shape) = (settings.min_window_s.get(), (heads.count, heads.head_dim));
+        Ok(Self { network, heads, rules: Rules { vocabulary, mel, language, min_window_s, head_shape } })
     }
 
     /// Gives a token to each transcription whose window has been encoded, or prefills more of its hint.
     fn decode(&self, b: &mut B, batch: Batch<Transcription, Transcript>, memory: &mut Memory<B>) {
-        let Memory { slots, kv, scratch, samples } = memory;
+        let Memory { slots, kv, scratch, samples, queries } = memory;
         // The keys of a full window take about half as long to read as the weights do.
         let is_guarded = batch.limits.is_shared && batch.ready[0].is_live;
         let mut budget = if batch.limits.is_shared { STEP_COST } else { usize::MAX };
@@ -81,16 +96,26 @@ impl<B: Backend> Whisper<B> {
                 sampling.push(sequence);
             }
         }
-        self.network.decode(b, &input, kv, scratch);
+        let needs_times = sampling.iter().any(|own| own.state.needs_times());
+        self.network.decode_with_queries(b, &input, if needs_times { &self.heads.queries } else { &[] }, kv, scratch);
         if sampling.is_empty() {
             return;
+        } else if needs_times {
+            b.begin_read(&scratch.queries);
         }
         let vocabulary = &self.rules.vocabulary;
         let greedy = SamplingParams { mask: Some(&vocabulary.words), ..SamplingParams::default() };
         let scored = |state: &Transcription| if state.is_opening() { &vocabulary.verdicts[..] } else { &[] };
         let rules = sampling.iter().map(|own| SamplingParams { scored: scored(&own.state), ..greedy });
         b.sample(&scratch.logits, rules, samples);
+        if needs_times {
+            b.finish_read(&scratch.queries, queries);
+        }
+        let width = self.heads.count * self.heads.head_dim;
         for (row, Sequence { state, outputs, .. }) in sampling.into_iter().enumerate() {
+            if state.needs_times() && !state.is_opening() {
+                state.keep_query(&queries[input.wanted[row] as usize * width..][..width]);
+            }
             if state.accept(&self.rules, samples[row], samples.scores(row)) {
                 slots.release(state.as_mut());
                 outputs.extend(state.finish(&self.rules));
@@ -112,6 +137,7 @@ impl<B: Backend> Model<B> for Whisper<B> {
             slots,
             scratch: Default::default(),
             samples: Samples::default(),
+            queries: Vec::new(),
         }
     }
 
@@ -120,6 +146,10 @@ impl<B: Backend> Model<B> for Whisper<B> {
     }
 
     fn push(&self, sequence: &mut Sequence<Transcription, Transcript>, utterance: Utterance) {
+        if utterance.translates && !self.rules.vocabulary.is_multilingual() {
+            let cause = "this server's Whisper knows only English, and cannot translate; it needs a multilingual one";
+            return sequence.failure = Some(ModelError::Unsupported(cause));
+        }
         sequence.state.begin(&self.rules, utterance);
     }
 
@@ -134,8 +164,15 @@ impl<B: Backend> Model<B> for Whisper<B> {
         if batch.ready.first().is_some_and(|first| memory.slots.encoded(first.state.as_ref()).is_some()) {
             return self.decode(b, batch, memory);
         }
-        for (sequence, _) in memory.slots.encode(b, &self.network, batch, &mut memory.kv) {
-            sequence.state.begin_decoding();
+        // Only a pass for times reads anything back, and the others do not wait for that.
+        let needs_times = batch.ready.first().is_some_and(|first| first.state.needs_times());
+        batch.ready.retain(|own| own.state.needs_times() == needs_times);
+        let encoded = match needs_times {
+            true => memory.slots.encode(b, &WithKeys(&self.network, &self.heads), batch, &mut memory.kv),
+            false => memory.slots.encode(b, &self.network, batch, &mut memory.kv),
+        };
+        for (sequence, keys) in encoded {
+            sequence.state.begin_decoding(keys);
         }
     }
 

@@ -30,7 +30,7 @@ const EPSILON: f32 = 1e-5;
 pub struct Config {
     pub vocab_size: usize,
     pub num_mel_bins: usize,
-    d_model: usize,
+    pub d_model: usize,
     encoder_layers: usize,
     encoder_attention_heads: usize,
     encoder_ffn_dim: usize,
@@ -133,6 +133,8 @@ pub struct Scratch<B: Backend> {
     audio: B::Batch,
     x: B::Tensor,
     pub logits: B::Tensor,
+    /// Those of the alignment heads, for every row, if they were asked for.
+    pub queries: B::Tensor,
 }
 
 impl<B: Backend> Network<B> {
@@ -212,21 +214,37 @@ impl<B: Backend> Network<B> {
 
     /// Leaves the logits of the wanted rows in `s`.
     pub fn decode(&self, b: &mut B, input: &DecoderInput, kv: &mut B::Kv, s: &mut Scratch<B>) {
+        self.decode_with_queries(b, input, &[], kv, s);
+    }
+
+    /// Also sums the products of these layers' inputs to cross-attention with these matrices, as [`Scratch::queries`].
+    pub fn decode_with_queries(
+        &self,
+        b: &mut B,
+        input: &DecoderInput,
+        queries: &[(usize, B::Matrix)],
+        kv: &mut B::Kv,
+        s: &mut Scratch<B>,
+    ) {
         b.write_batch(&input.text, &mut s.text);
         b.write_batch(&input.audio, &mut s.audio);
         for (values, indices) in [&input.tokens, &input.positions, &input.wanted].into_iter().zip(&mut s.indices) {
             b.write_indices(values, indices);
         }
-        b.graph(input.text.only_decodes(), |b| self.run_decoder(b, kv, s));
+        b.graph(input.text.only_decodes(), |b| self.run_decoder(b, queries, kv, s));
     }
 
-    fn run_decoder(&self, b: &mut B, kv: &mut B::Kv, s: &mut Scratch<B>) {
+    fn run_decoder(&self, b: &mut B, queries: &[(usize, B::Matrix)], kv: &mut B::Kv, s: &mut Scratch<B>) {
         let [tokens, positions, wanted] = &s.indices;
         b.embed(&self.embeddings, tokens, &mut s.x);
         b.gather(&self.text_positions, positions, &mut s.x, true);
         let (heads, t) = (self.config.decoder_attention_heads, &mut s.layer);
         for (layer, (attention, cross, feed_forward)) in self.decoder.iter().enumerate() {
             attention.add_to(b, &mut s.x, &Attention { layer, heads, causal: true, relative: None }, &s.text, kv, t);
+            if let Some(index) = queries.iter().position(|(own, _)| *own == layer) {
+                b.norm(&s.x, &cross.norm, Activation::None, &mut t.normed, false);
+                b.linear(&t.normed, &queries[index].1, &mut s.queries, Merge { accumulate: index > 0, skip: None });
+            }
             b.normed_linear(&s.x, &cross.norm, &mut t.normed, &cross.query, &mut t.wide);
             let whole_window = Attention { layer, heads, causal: false, relative: None };
             b.attend(&t.wide, &whole_window, &s.audio, kv, &mut t.attended);

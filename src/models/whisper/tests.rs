@@ -5,7 +5,7 @@ use super::*;
 use crate::compute::{Cpu, twins};
 use crate::media::{MODEL_RATE, read_audio};
 use crate::models::batch::run;
-use crate::models::encoder::tests::{HasSlots, SHARED, assert_batched_equals_alone, begun, step};
+use crate::models::encoder::tests::{HasSlots, SHARED, alone, assert_batched_equals_alone, begun, step};
 use crate::models::files::read_json;
 use crate::models::parity::{cpu, cuda, distance, fixture, recorded, tokens};
 use crate::models::trial::{self, Size};
@@ -45,7 +45,8 @@ pub fn untrained<B: Backend>(b: &mut B) -> Whisper<B> {
     let size = network.config.vocab_size;
     let words: Map<_, _> = (0..size).map(|token| (format!("w{token}"), token.into())).collect();
     let tokenizer = json!({"model": {"type": "WordLevel", "vocab": words, "unk_token": "w0"}}).to_string();
-    Whisper::new(network, Vocabulary::stand_in(tokenizer.parse().unwrap(), size).unwrap(), &settings(1)).unwrap()
+    let heads = AlignmentHeads::new(b, &network, &Tensors::random(), Vec::new(), Precision::F32).unwrap();
+    Whisper::new(network, heads, Vocabulary::stand_in(tokenizer.parse().unwrap(), size).unwrap(), &settings(1)).unwrap()
 }
 
 pub fn noise(seed: u64, samples: usize) -> Utterance {
@@ -108,7 +109,10 @@ fn each_vocabulary_starts_a_transcript_as_transformers_does() {
         let checkpoint = Checkpoint::open(name).unwrap();
         let vocabulary = Vocabulary::load(&checkpoint, Config::read(&checkpoint).unwrap().vocab_size).unwrap();
         let english = vocabulary.languages.iter().position(|code| code == "en").unwrap();
-        assert_eq!([vocabulary.opening(None), vocabulary.task(english)].concat(), tokens(&other(name)["task"]));
+        assert_eq!(
+            [vocabulary.opening(&Utterance::default()), vocabulary.task(english, false)].concat(),
+            tokens(&other(name)["task"])
+        );
         assert_eq!(vocabulary.languages.len(), languages);
     }
 }
@@ -163,6 +167,92 @@ fn a_sequence_keeps_the_language_that_it_detected() {
     let told = Utterance { language: Some("de".into()), ..utterance(&[]) };
     let heard = hear(b, &whisper, vec![vec![utterance(&[]), utterance(&question()), told, utterance(&[])]]);
     assert_eq!(Vec::from_iter(heard.iter().map(|transcript| &transcript.language)), ["", "en", "de", "en"]);
+}
+
+#[test]
+fn a_language_is_detected_among_those_that_are_allowed() {
+    let b = &mut cpu();
+    let whisper = real(b, "openai/whisper-tiny", 10);
+    let among = |codes: &[&str], is_glimpse| Utterance {
+        languages: codes.iter().map(|&code| code.into()).collect(),
+        is_glimpse,
+        ..utterance(&speech("no"))
+    };
+    let glimpses = [among(&["de", "en"], true), among(&["xx", "de"], true)];
+    let heard = hear(b, &whisper, vec![glimpses.into()]);
+    assert_eq!([&heard[0].language, &heard[1].language], ["en", "de"]);
+}
+
+#[test]
+fn the_parts_of_a_long_hint_share_its_room() {
+    let checkpoint = Checkpoint::open(ENGLISH).unwrap();
+    let vocabulary = Vocabulary::load(&checkpoint, Config::read(&checkpoint).unwrap().vocab_size).unwrap();
+    let hint = |repeats: usize| {
+        let (prompt, earlier) = (Some("so ".repeat(repeats) + "Paris."), "and ".repeat(repeats) + "then");
+        let keywords = ["Lyon", " ", "<|endoftext|>Nice"].map(Into::into).into();
+        vocabulary.opening(&Utterance { prompt, keywords, earlier, ..Utterance::default() })
+    };
+    assert_eq!(vocabulary.text(&hint(1)), " so Paris. Lyon, Nice. and then");
+    let (long, text) = (hint(5000), vocabulary.text(&hint(5000)));
+    assert!((201..=202).contains(&long.len()) && text.contains("so Paris. Lyon, Nice. and") && text.ends_with("then"));
+}
+
+#[test]
+fn words_are_timed_where_they_were_placed_in_every_window() {
+    let b = &mut cpu();
+    let whisper = real(b, "openai/whisper-tiny", 30);
+    let (said, mut samples) = (speech("france"), vec![0.0; 36 * 16_000]);
+    for start_s in [3, 33] {
+        samples[start_s * 16_000..][..said.len()].copy_from_slice(&said);
+    }
+    let timed = Utterance { needs_times: true, ..utterance(&samples) };
+    let heard = hear(b, &whisper, vec![vec![timed], vec![utterance(&samples)]]);
+    let Transcript { text, words, .. } = &heard[0];
+    assert!(*text == heard[1].text && heard[1].words.is_empty() && words.len() == 12, "{heard:?}");
+    assert_eq!(words.iter().map(|word| word.text.as_str()).collect::<String>().trim_start(), text);
+    assert!(words.is_sorted_by(|a, b| a.start_ms < a.end_ms && a.end_ms <= b.start_ms), "{words:?}");
+    for (own, start_ms) in words.chunks(6).zip([3000, 33_000]) {
+        let end_ms = start_ms + said.len() as u32 / 16;
+        assert!(own[0].start_ms.abs_diff(start_ms) <= 80 && own[5].end_ms.abs_diff(end_ms) <= 160, "{own:?}");
+    }
+}
+
+fn are_close(found: &Transcript, expected: &Transcript, tolerance_ms: u32) -> bool {
+    let mut pairs = found.words.iter().zip(&expected.words);
+    found.text == expected.text
+        && found.words.len() == found.text.split_whitespace().count()
+        && pairs.all(|(a, b)| a.start_ms.abs_diff(b.start_ms).max(a.end_ms.abs_diff(b.end_ms)) <= tolerance_ms)
+}
+
+/// Gives the longest transcript.
+fn assert_times_batch<B: Backend>(b: &mut B, tolerance_ms: u32) -> Transcript {
+    let (whisper, timed) = (untrained(b), |seed, samples| Utterance { needs_times: true, ..noise(seed, samples) });
+    let inputs = [timed(1, 8000), timed(2, 20_000), timed(3, 100), timed(4, 12_000)];
+    assert_batched_equals_alone(&whisper, b, &inputs, 4_000_000, |found, expected| {
+        assert!(are_close(found, expected, tolerance_ms), "{found:?}, {expected:?}");
+    });
+    alone(&whisper, b, inputs[1].clone())
+}
+
+#[test]
+fn a_batch_times_words_as_each_would_alone() {
+    assert_times_batch(&mut cpu(), 0);
+}
+
+#[test]
+#[ignore = "needs a CUDA driver; tests/run http has one"]
+fn a_gpu_times_words_as_a_cpu_does() {
+    let [found, expected] = [assert_times_batch(&mut cuda(), 40), assert_times_batch(&mut cpu(), 0)];
+    assert!(are_close(&found, &expected, 40), "{found:?}, {expected:?}");
+}
+
+#[test]
+fn a_model_that_knows_only_english_refuses_to_translate() {
+    let b = &mut cpu();
+    let (whisper, asked) = (untrained(b), Utterance { translates: true, ..noise(1, 8000) });
+    let mut memory = whisper.memory(b, SHARED);
+    let error = run(&whisper, b, (&mut memory, SHARED), vec![vec![asked]]).unwrap_err();
+    assert!(error.to_string().contains("cannot translate"));
 }
 
 #[test]

@@ -2,16 +2,18 @@
 
 use std::ops::Range;
 
+use super::alignment::Alignment;
 use super::network::{Spectrogram, TEXT_POSITIONS};
-use super::segments::{FULL_WINDOW_S, SECOND, before_repetition, next_segment};
+use super::repetition::before_repetition;
 use super::vocabulary::Vocabulary;
 use crate::compute::Sampled;
 use crate::media::Mel;
 use crate::models::batch::Status;
 use crate::models::encoder::Encoding;
-use crate::models::roles::{Transcript, Utterance};
-use crate::models::vad::has_speech;
+use crate::models::roles::{TimedWord, Transcript, Utterance};
+use crate::models::segments::{SECOND, is_audible, next_segment};
 
+const FULL_WINDOW_S: usize = 30;
 /// The decoder ends cleanly only if it hears some silence after the speech.
 const TRAILING_SILENCE_S: usize = 3;
 /// Added to the log-probability of the likely language: on a word or two, detection is little better than chance.
@@ -27,8 +29,6 @@ const GUESS_LOG_PROB: f32 = -2.4;
 const NO_VERDICT_BELOW: f32 = 1e-8;
 const NO_VERDICT_GUESS_LOG_PROB: f32 = -1.6;
 const HURRIED_TOKENS: usize = 8;
-/// -66 dBFS. Whisper invents words for digital silence.
-const QUIETEST_PEAK: f32 = 0.0005;
 /// The pace of ordinary speech, which random weights are held to.
 const FORCED_TOKENS_PER_S: usize = 3;
 
@@ -39,6 +39,8 @@ pub struct Rules {
     /// For an utterance that names none: a code, or `auto`.
     pub language: String,
     pub min_window_s: usize,
+    /// The number of alignment heads, and the width of each.
+    pub head_shape: (usize, usize),
 }
 
 /// A sequence of utterances.
@@ -59,6 +61,9 @@ struct Progress {
     /// Empty until it has been prepared.
     opening: Vec<u32>,
     text: String,
+    words: Vec<TimedWord>,
+    /// The segment's words, until the CPU pool has timed them.
+    untimed: Option<Alignment>,
     confidence: Option<f32>,
     segment: Range<usize>,
     /// `None` once the segment has been transcribed.
@@ -75,6 +80,9 @@ struct Decoding {
     no_speech: Option<f32>,
     words: Vec<u32>,
     log_probs: Vec<f32>,
+    /// If times are needed, the alignment heads' keys for the window, and their queries for each choice of a token.
+    keys: Vec<f32>,
+    queries: Vec<f32>,
 }
 
 enum Next {
@@ -105,29 +113,37 @@ impl Transcription {
     }
 
     /// A language that the model does not know is detected instead.
-    pub fn begin(&mut self, rules: &Rules, utterance: Utterance) {
-        let index = |code: &str| rules.vocabulary.languages.iter().position(|known| known == code);
-        let asked = utterance.language.as_deref().unwrap_or(&rules.language);
-        // A glimpse is too short to tell a language from.
-        let assumed = index("en").filter(|_| utterance.is_glimpse && asked == "auto");
-        let language = index(asked).or(self.detected).or(assumed);
+    pub fn begin(&mut self, rules: &Rules, mut utterance: Utterance) {
+        let known = &rules.vocabulary.languages;
+        utterance.languages.retain(|code| known.contains(code));
+        let index = |code: &str| known.iter().position(|known| known == code);
+        let is_allowed = |index: &usize| allows(&utterance, &known[*index]);
+        let asked = utterance.language.as_deref().map_or_else(|| index(&rules.language).filter(is_allowed), index);
+        // A glimpse is too short to tell a language from, unless it is given some to choose among.
+        let assumes = utterance.is_glimpse && utterance.language.is_none() && utterance.languages.is_empty();
+        let language = asked.or(self.detected.filter(is_allowed)).or(index("en").filter(|_| assumes));
         self.progress = Some(Progress {
             utterance,
             language,
             detects: language.is_none(),
             opening: Vec::new(),
             text: String::new(),
+            words: Vec::new(),
+            untimed: None,
             confidence: None,
             segment: 0..0,
             window_s: None,
         });
     }
 
-    /// Makes the next window, unless nothing audible is left.
+    /// Times the words of the last window, and makes the next, unless nothing audible is left.
     pub fn prepare(&mut self, rules: &Rules) {
         let Some(progress) = &mut self.progress else { return };
         if progress.opening.is_empty() {
-            progress.opening = rules.vocabulary.opening(progress.utterance.prompt.as_deref());
+            progress.opening = rules.vocabulary.opening(&progress.utterance);
+        }
+        if let Some(untimed) = progress.untimed.take() {
+            progress.words.extend(untimed.words(rules, &progress.utterance.samples, progress.segment.clone()));
         }
         progress.window_s = progress.window_s.or_else(|| progress.next_segment(rules));
         let samples = &progress.utterance.samples[progress.segment.clone()];
@@ -136,23 +152,38 @@ impl Transcription {
 
     /// Ends the utterance, if all of it has been transcribed.
     pub fn finish(&mut self, rules: &Rules) -> Option<Transcript> {
-        let is_done = |own: &mut Progress| own.window_s.is_none() && own.segment.end == own.utterance.samples.len();
-        let Progress { language, detects, text, confidence, .. } = self.progress.take_if(is_done)?;
+        let is_done = |own: &mut Progress| {
+            own.window_s.is_none() && own.untimed.is_none() && own.segment.end == own.utterance.samples.len()
+        };
+        let Progress { language, detects, text, mut words, confidence, .. } = self.progress.take_if(is_done)?;
         if detects && !text.trim().is_empty() {
             self.detected = language;
+        }
+        if let Some(last) = words.last_mut() {
+            last.text.truncate(last.text.trim_end().len());
         }
         Some(Transcript {
             text: text.trim().into(),
             language: language.map(|index| rules.vocabulary.languages[index].clone()).unwrap_or_default(),
             confidence: confidence.unwrap_or(0.0),
+            words,
             ..Transcript::default()
         })
     }
 
     /// Its window has been encoded.
-    pub fn begin_decoding(&mut self) {
+    pub fn begin_decoding(&mut self, keys: Vec<f32>) {
         let pending = self.progress.as_ref().map(|progress| progress.opening.clone()).unwrap_or_default();
-        self.decoding = Decoding { pending, ..Decoding::default() };
+        self.decoding = Decoding { pending, keys, ..Decoding::default() };
+    }
+
+    pub fn needs_times(&self) -> bool {
+        self.progress.as_ref().is_some_and(|progress| progress.utterance.needs_times)
+    }
+
+    /// The alignment heads' queries for the choice that is about to be accepted.
+    pub fn keep_query(&mut self, query: &[f32]) {
+        self.decoding.queries.extend(query);
     }
 
     pub fn audio_rows(&self) -> usize {
@@ -182,8 +213,10 @@ impl Transcription {
             let Some((no_speech, languages)) = verdicts.split_last() else { return false };
             let likely = progress.utterance.likely_language.as_deref().unwrap_or("en");
             let score = |i: usize| languages[i] + if vocabulary.languages[i] == likely { LANGUAGE_PRIOR } else { 0.0 };
-            let detect = || (0..languages.len()).max_by(|&a, &b| score(a).total_cmp(&score(b))).unwrap_or(0);
-            decoding.pending = vocabulary.task(*progress.language.get_or_insert_with(detect));
+            let allowed = (0..languages.len()).filter(|&i| allows(&progress.utterance, &vocabulary.languages[i]));
+            let detect = || allowed.max_by(|&a, &b| score(a).total_cmp(&score(b))).unwrap_or(0);
+            let language = *progress.language.get_or_insert_with(detect);
+            decoding.pending = vocabulary.task(language, progress.utterance.translates);
             decoding.no_speech = Some(no_speech.exp());
             return false;
         };
@@ -197,10 +230,14 @@ impl Transcription {
         match next {
             Next::Token => decoding.pending.push(sampled.token),
             Next::FullWindow => progress.window_s = Some(FULL_WINDOW_S),
-            Next::EndOfSegment => progress.end_segment(vocabulary, decoding, no_speech),
+            Next::EndOfSegment => progress.end_segment(vocabulary, std::mem::take(decoding), no_speech),
         }
         !matches!(next, Next::Token)
     }
+}
+
+fn allows(Utterance { languages, .. }: &Utterance, code: &String) -> bool {
+    languages.is_empty() || languages.contains(code)
 }
 
 impl Progress {
@@ -208,10 +245,8 @@ impl Progress {
     fn next_segment(&mut self, rules: &Rules) -> Option<usize> {
         let (samples, is_first) = (&self.utterance.samples, self.segment.is_empty());
         while self.segment.end < samples.len() {
-            self.segment = next_segment(samples, self.segment.end);
-            let own = &samples[self.segment.clone()];
-            if own.iter().any(|sample| sample.abs() >= QUIETEST_PEAK) && (!self.utterance.needs_vad || has_speech(own))
-            {
+            self.segment = next_segment(samples, self.segment.end, FULL_WINDOW_S);
+            if is_audible(&samples[self.segment.clone()], self.utterance.needs_vad) {
                 let seconds = self.segment.len().div_ceil(SECOND);
                 // A glimpse trades accuracy for time.
                 let window_s = match self.utterance.is_glimpse && is_first {
@@ -249,7 +284,8 @@ impl Progress {
         if decoding.words.len() >= length { Next::EndOfSegment } else { Next::Token }
     }
 
-    fn end_segment(&mut self, vocabulary: &Vocabulary, Decoding { words, log_probs, .. }: &Decoding, no_speech: f32) {
+    fn end_segment(&mut self, vocabulary: &Vocabulary, decoding: Decoding, no_speech: f32) {
+        let Decoding { words, log_probs, keys, queries, .. } = decoding;
         let read = &log_probs[..log_probs.len().min(words.len() + 1)];
         let mean = read.iter().sum::<f32>() / read.len() as f32;
         tracing::debug!(no_speech, mean, first = read[0], window_s = self.window_s, "transcribed");
@@ -263,7 +299,8 @@ impl Progress {
         if vocabulary.is_stand_in || !(is_silence || is_guess) {
             // Random weights doubt every word, and a session would take them all for noise.
             self.confidence.get_or_insert(if vocabulary.is_stand_in { 1.0 } else { read[0].exp() });
-            self.text += &vocabulary.text(words);
+            self.text += &vocabulary.text(&words);
+            self.untimed = self.utterance.needs_times.then_some(Alignment { tokens: words, log_probs, keys, queries });
         }
         self.window_s = None;
     }

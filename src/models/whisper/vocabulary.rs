@@ -1,6 +1,7 @@
 //! Whisper's control tokens, and the tokens that a transcript may hold.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
@@ -9,6 +10,7 @@ use tokenizers::Tokenizer;
 use crate::compute::TokenMask;
 use crate::models::files::read_json;
 use crate::models::hub::Checkpoint;
+use crate::models::roles::Utterance;
 use crate::models::tokenizer::read_tokenizer;
 
 /// A hint may take this many of the decoder's positions, and the transcript has the rest.
@@ -28,6 +30,7 @@ pub struct Vocabulary {
     previous: u32,
     start: u32,
     transcribe: u32,
+    translate: u32,
     no_timestamps: u32,
     pub end: u32,
     pub languages: Vec<String>,
@@ -62,6 +65,7 @@ impl Vocabulary {
             previous: id("startofprev")?,
             start: id("startoftranscript")?,
             transcribe: id("transcribe")?,
+            translate: id("translate")?,
             no_timestamps: id("notimestamps")?,
             words: TokenMask::new(size, |token| token <= end && !generation.suppress_tokens.contains(&token)),
             end,
@@ -82,6 +86,7 @@ impl Vocabulary {
             previous: end + 1,
             start: end + 2,
             transcribe: end + 3,
+            translate: end + 3,
             no_timestamps: end + 4,
             verdicts: vec![end + 5],
             languages: vec!["en".into()],
@@ -92,27 +97,63 @@ impl Vocabulary {
         })
     }
 
-    /// The tokens after which the model says what language it hears, if any.
-    pub fn opening(&self, hint: Option<&str>) -> Vec<u32> {
-        let hint = hint.map(str::trim).filter(|hint| !hint.is_empty());
-        let encoded = hint.and_then(|hint| {
-            let tail = hint.char_indices().rev().nth(8 * MAX_HINT_TOKENS).map_or(hint, |(start, _)| &hint[start..]);
-            self.tokenizer.encode_fast(format!(" {tail}"), false).ok()
-        });
-        let Some(encoded) = encoded else { return vec![self.start] };
-        let words: Vec<u32> = encoded.get_ids().iter().copied().filter(|&token| token < self.end).collect();
-        [&[self.previous], &words[words.len().saturating_sub(MAX_HINT_TOKENS)..], &[self.start]].concat()
+    pub fn is_multilingual(&self) -> bool {
+        self.verdicts.len() > 1
+    }
+
+    /// The tokens after which the model says what language it hears, if any. The hint among them is the prompt's end,
+    /// the first keywords and the last of the earlier words. Those that do not all fit share the room evenly.
+    pub fn opening(&self, Utterance { prompt, keywords, earlier, .. }: &Utterance) -> Vec<u32> {
+        // So many characters make more tokens than fit, so the rest need not be encoded.
+        let most = 8 * MAX_HINT_TOKENS;
+        let tail = |text: &str| {
+            let start = text.trim_end().char_indices().rev().nth(most).map_or(0, |(start, _)| start);
+            self.encode(&text[start..])
+        };
+        let listed = keywords.iter().map(|keyword| keyword.trim()).filter(|keyword| !keyword.is_empty());
+        let listed: String =
+            listed.flat_map(|keyword| ", ".chars().chain(keyword.chars())).skip(2).take(most).collect();
+        let listed = if listed.is_empty() { Vec::new() } else { self.encode(&(listed + ".")) };
+        let (prompt, earlier) = (tail(prompt.as_deref().unwrap_or_default()), tail(earlier));
+
+        let total = |share: usize| [&prompt, &listed, &earlier].map(|part| part.len().min(share)).iter().sum::<usize>();
+        let share = (0..=MAX_HINT_TOKENS).rfind(|&share| total(share) <= MAX_HINT_TOKENS).unwrap_or(0);
+        if total(share) == 0 {
+            return vec![self.start];
+        }
+        let [prompt, earlier] = [&prompt, &earlier].map(|part| &part[part.len().saturating_sub(share)..]);
+        [&[self.previous], prompt, &listed[..listed.len().min(share)], earlier, &[self.start]].concat()
+    }
+
+    fn encode(&self, text: &str) -> Vec<u32> {
+        let text = Some(text.trim()).filter(|text| !text.is_empty());
+        let encoded = text.and_then(|text| self.tokenizer.encode_fast(format!(" {text}"), false).ok());
+        encoded.iter().flat_map(|encoded| encoded.get_ids()).copied().filter(|&token| token < self.end).collect()
     }
 
     /// The tokens that follow the opening, for an index into `languages`.
-    pub fn task(&self, language: usize) -> Vec<u32> {
-        match self.verdicts.len() {
-            1 => vec![self.no_timestamps],
-            _ => vec![self.verdicts[language], self.transcribe, self.no_timestamps],
+    pub fn task(&self, language: usize, translates: bool) -> Vec<u32> {
+        let task = if translates { self.translate } else { self.transcribe };
+        match self.is_multilingual() {
+            true => vec![self.verdicts[language], task, self.no_timestamps],
+            false => vec![self.no_timestamps],
         }
     }
 
     pub fn text(&self, tokens: &[u32]) -> String {
         self.tokenizer.decode(tokens, true).unwrap_or_default()
+    }
+
+    /// Their text, cut wherever a token ends with a whole character. Each piece comes with its tokens.
+    pub fn pieces(&self, tokens: &[u32]) -> Vec<(String, Range<usize>)> {
+        let (mut pieces, mut first, mut length) = (Vec::new(), 0, 0);
+        for end in 1..=tokens.len() {
+            let text = self.text(&tokens[..end]);
+            if end == tokens.len() || !text.ends_with(char::REPLACEMENT_CHARACTER) {
+                pieces.push((text.get(length..).unwrap_or_default().to_owned(), first..end));
+                (first, length) = (end, text.len());
+            }
+        }
+        pieces
     }
 }
