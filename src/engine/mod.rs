@@ -47,7 +47,7 @@ pub use job::*;
 use message::JobKey;
 use pipeline::Pipeline;
 use scheduler::{Admit, Request, Scheduler};
-pub use stopwatch::{time_job, time_streams};
+pub use stopwatch::{Inbox, time_job, time_streams};
 
 /// A handle on the scheduler and its stage workers.
 #[derive(Clone)]

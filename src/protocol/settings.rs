@@ -177,7 +177,11 @@ pub struct Transcription {
     /// Echoed, not checked.
     pub model: Option<String>,
     pub language: Option<String>,
+    /// Those that may be spoken, for a session with no `language`.
+    pub languages: Vec<String>,
     pub prompt: Option<String>,
+    /// Words and phrases that are expected.
+    pub keywords: Vec<String>,
 }
 
 /// What speech over a reply does.

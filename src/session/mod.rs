@@ -40,7 +40,10 @@ use compiler::Compiler;
 use dialogue::Dialogue;
 pub use dialogue::SHUTDOWN;
 use directory::{Directory, Enter, Find};
+pub use jobs::failure;
 pub use link::{Commands, Output, Outputs, Render};
+pub use settings::bare_code;
+pub use turns::{has_words, is_sentence};
 
 /// Opens sessions and finds them again.
 #[derive(Clone)]

@@ -1,5 +1,7 @@
 //! Whether this server can honour a session's settings, and what they come to.
 
+use std::collections::HashSet;
+
 use super::audio::check_rate;
 use crate::engine::Capabilities;
 use crate::functions::ToolChoice;
@@ -41,13 +43,12 @@ pub fn check(settings: &Settings, capabilities: &Capabilities) -> Result<(), Err
         return Err(Error::new(Code::UnsupportedTurnDetection, message).at("overlap_policy"));
     }
     check_tools(settings, capabilities)?;
-    match language(settings) {
-        Some(code) if !capabilities.languages.contains(&code) => {
-            let message = format!("the model that transcribes does not know the language {code:?}");
-            Err(Error::new(Code::InvalidValue, message).at("language"))
-        }
-        _ => Ok(()),
-    }
+    let listed = languages(settings).into_iter().map(|code| ("languages", code));
+    let mut named = listed.chain(language(settings).map(|code| ("language", code)));
+    named.find(|(_, code)| !capabilities.languages.contains(code)).map_or(Ok(()), |(field, code)| {
+        let message = format!("the model that transcribes does not know the language {code:?}");
+        Err(Error::new(Code::InvalidValue, message).at(field))
+    })
 }
 
 /// Quick for tools whose grammars have been compiled ahead.
@@ -83,9 +84,23 @@ pub fn voice(settings: &Settings, capabilities: &Capabilities) -> Result<usize, 
     })
 }
 
-/// The bare language code, so that `en-US` is `en`.
+/// The caller's language, if the client has named it or has listed no other.
 pub fn language(settings: &Settings) -> Option<String> {
-    let written = settings.transcription.as_ref()?.language.as_ref()?;
+    let named = settings.transcription.as_ref()?.language.as_deref().and_then(bare_code);
+    named.or_else(|| <[String; 1]>::try_from(languages(settings)).ok().map(|[only]| only))
+}
+
+/// Those that the caller may speak. Empty if the client has listed none.
+pub fn languages(settings: &Settings) -> Vec<String> {
+    let written = settings.transcription.iter().flat_map(|transcription| &transcription.languages);
+    let mut codes: Vec<String> = written.filter_map(|code| bare_code(code)).collect();
+    let mut seen = HashSet::new();
+    codes.retain(|code| seen.insert(code.clone()));
+    codes
+}
+
+/// So that `en-US` is `en`.
+pub fn bare_code(written: &str) -> Option<String> {
     let code = written.split(['-', '_']).next()?.trim().chars().take(16).collect::<String>().to_lowercase();
     Some(code).filter(|code| !code.is_empty() && code != "auto")
 }

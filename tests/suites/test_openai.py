@@ -240,3 +240,31 @@ def test_extensions_come_only_on_request(call):
     assert 0 < latency["heard"] < latency["first_token"] < latency["first_audio"]
     assert caller.receive()["type"] == "antiphon.input.settled"
     assert "antiphon_" not in json.dumps(call().ask("Hello."))
+
+
+def test_keywords_and_languages_are_echoed_and_bounded(call):
+    hints = {"model": "whisper-1", "keywords": ["Madrid", "capital of Spain"], "languages": ["en-GB", "de"]}
+    ga, beta = call(), call(dialect="beta", headers={"OpenAI-Beta": "realtime=v1"})
+    assert ga.update(audio={"input": {"transcription": hints}})["audio"]["input"]["transcription"] == hints
+    assert beta.update(input_audio_transcription=hints)["input_audio_transcription"] == hints
+    for key, value in [
+        ("keywords", "Madrid"),
+        ("keywords", [7]),
+        ("keywords", ["a" * 129]),
+        ("keywords", ["a"] * 257),
+        ("languages", ["en", "klingon"]),
+    ]:
+        ga.send("session.update", session={"type": "realtime", "audio": {"input": {"transcription": {key: value}}}})
+        error = ga.receive()["error"]
+        assert error["code"] == "invalid_value" and key in error["param"]
+    ga.append(turn("spain"))
+    assert "Spain" in ga.next("transcription.completed")["transcript"]
+
+
+def test_transcripts_complete_in_item_order_when_audio_comes_at_once(call):
+    caller = call(session={"type": "transcription", **MANUAL})
+    for audio in (b"".join(pcm(speech(name)) for name in CAPITALS), bytes(RATE), speech("no")):
+        caller.append(audio)
+        caller.send("input_audio_buffer.commit")
+    completed = [caller.next("transcription.completed")["item_id"] for _ in range(3)]
+    assert completed == [event["item_id"] for event in of_type(caller.events, "buffer.committed")]

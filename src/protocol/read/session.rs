@@ -11,6 +11,9 @@ use super::tools;
 use crate::protocol::*;
 
 const MAX_METADATA_BYTES: usize = 16 << 10;
+/// For a transcription's keywords, and for its languages.
+const MAX_HINTS: usize = 256;
+const MAX_HINT_BYTES: usize = 128;
 /// These are kept as they came, to be sent back.
 const ECHOED: [&str; 8] = [
     "metadata",
@@ -171,7 +174,26 @@ fn transcription(session: &Fields, keys: &[&str]) -> Result<Option<Transcription
     if prompt.as_ref().is_some_and(|prompt| prompt.len() > MAX_METADATA_BYTES) {
         return Err(Error::new(Code::InvalidValue, "a transcription prompt may be 16 KiB long").at(fields.path));
     }
-    Ok(Some(Transcription { model: fields.id(&["model"])?, language: fields.id(&["language"])?, prompt }))
+    Ok(Some(Transcription {
+        model: fields.id(&["model"])?,
+        language: fields.id(&["language"])?,
+        languages: hints(&fields, "languages")?,
+        prompt,
+        keywords: hints(&fields, "keywords")?,
+    }))
+}
+
+fn hints(transcription: &Fields, key: &str) -> Result<Vec<String>, Error> {
+    let Some(found) = transcription.find(&[key]) else { return Ok(Vec::new()) };
+    if found.value.as_array().is_some_and(|list| list.len() > MAX_HINTS) {
+        return Err(found.invalid(&format!("at most {MAX_HINTS} entries long")));
+    }
+    let read = |entry: &Fields| match entry.value.as_str() {
+        Some(hint) if hint.len() > MAX_HINT_BYTES => Some(Err(entry.invalid("at most 128 bytes long"))),
+        Some(hint) => (!hint.trim().is_empty()).then(|| Ok(hint.into())),
+        None => (entry.dialect != Dialect::Duplex).then(|| Err(entry.invalid("a string"))),
+    };
+    transcription.list(&[key])?.iter().flatten().filter_map(read).collect()
 }
 
 fn echo(session: &Fields) -> Map<String, Value> {

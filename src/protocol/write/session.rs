@@ -13,9 +13,7 @@ impl Wire {
         let noise_reduction = echo.remove("noise_reduction");
         let InputFormat { codec, rate } = settings.input_format;
         let (input, output) = (OutputFormat { codec, rate: Some(rate) }, settings.output_format);
-        let transcription = settings.transcription.as_ref().map(|Transcription { model, language, prompt }| {
-            without_nulls(json!({"model": model, "language": language, "prompt": prompt}))
-        });
+        let transcription = settings.transcription.as_ref().map(transcription);
         let detection = settings.turn_detection.map(turn_detection);
         let model = settings.model.as_ref().unwrap_or(&self.server.model);
         let nested_input = json!({
@@ -159,6 +157,17 @@ impl Wire {
             (Modality::Audio, _) => json!(["text", "audio"]),
         }
     }
+}
+
+fn transcription(Transcription { model, language, languages, prompt, keywords }: &Transcription) -> Value {
+    let [languages, keywords] = [languages, keywords].map(|list| Some(list).filter(|list| !list.is_empty()));
+    without_nulls(json!({
+        "model": model,
+        "language": language,
+        "languages": languages,
+        "prompt": prompt,
+        "keywords": keywords,
+    }))
 }
 
 fn turn_detection(detection: TurnDetection) -> Value {

@@ -422,6 +422,7 @@ impl Dialogue {
                 TranscriptEvent::Weighed { patience_ms } => self.audio.handle_patience(patience_ms),
                 TranscriptEvent::Outdated => self.speculator.drop_speculation(cx),
                 TranscriptEvent::Final(destination, transcript) => self.file_transcript(destination, transcript),
+                TranscriptEvent::Failed(destination, error) => self.report_failure(destination, error),
             }
         }
     }
@@ -443,6 +444,16 @@ impl Dialogue {
             }
             (Some(since), _) if !is_wordless && is_for_us => self.commits.owe_reply(since),
             _ => {}
+        }
+    }
+
+    fn report_failure(&mut self, Destination { item_id, index, .. }: Destination, error: Error) {
+        // Clients look for a refusal among the errors.
+        if error.code == Code::ServerFull || !self.cx.reports_transcripts() {
+            self.cx.emit(error.clone());
+        }
+        if self.cx.reports_transcripts() {
+            self.cx.emit(Event::TranscriptionFailed { item_id, content_index: index as u32, error });
         }
     }
 

@@ -11,11 +11,11 @@ use super::audio_input::AudioInput;
 use super::context::Context;
 use crate::engine::{Completion, Job, JobId, Message, Report, Role, Transcript, Urgency, Utterance};
 use crate::media::FRAME;
-use crate::protocol::{Code, Eagerness, Event};
+use crate::protocol::{Eagerness, Error, Transcription};
 use crate::session::conversation::spoken;
 use crate::session::input::SAMPLES_PER_MS;
 use crate::session::jobs::{Order, Owner, failure};
-use crate::session::settings::language;
+use crate::session::settings::{language, languages};
 use crate::session::turns::{Completeness, DRAFT_PAUSE, EXPECTED_WORDS, completeness, has_words, is_sentence};
 
 /// With this many turns waiting to be transcribed, further input waits too.
@@ -39,7 +39,8 @@ pub struct Transcriber {
     check: Option<JobId>,
     draft: Option<Draft>,
     pieces: Vec<Piece>,
-    awaited: Vec<Awaited>,
+    /// Oldest first, which is the order that they complete in.
+    awaited: VecDeque<Awaited>,
     /// The call's language: that of the last turn that was a sentence.
     language: Option<String>,
     events: VecDeque<TranscriptEvent>,
@@ -61,6 +62,7 @@ pub enum TranscriptEvent {
     /// The turn will not end with the words of the last pause.
     Outdated,
     Final(Destination, Transcript),
+    Failed(Destination, Error),
 }
 
 /// The part of an item that a transcript is for.
@@ -77,6 +79,8 @@ struct Awaited {
     /// The words of a long turn's earlier pieces.
     earlier: Transcript,
     destination: Destination,
+    /// It waits here for those before it.
+    outcome: Option<Result<Transcript, Error>>,
 }
 
 struct Piece {
@@ -101,11 +105,12 @@ struct Draft {
 
 impl Transcriber {
     pub fn check(&mut self, cx: &mut Context, audio: &AudioInput, span: Range<u64>) {
-        let language = language(&cx.settings).or(self.language.clone());
+        let language = language(&cx.settings).or(self.detected_language(cx));
         let prompt = language.as_ref().is_none_or(|code| code == "en").then(|| EXPECTED_WORDS.into());
         let glimpse = Utterance {
             samples: audio.samples(span).collect(),
             language,
+            languages: languages(&cx.settings),
             prompt,
             is_glimpse: true,
             ..Utterance::default()
@@ -142,7 +147,7 @@ impl Transcriber {
     pub fn handle_turn_end(&mut self, cx: &mut Context, audio: &AudioInput, turn: Range<u64>, to: Destination) {
         if let Some(words) = audio.known_words(cx) {
             self.abandon_turn(cx);
-            return self.complete(to, Transcript { text: words.into(), ..Transcript::default() });
+            return self.complete(cx, to, Transcript { text: words.into(), ..Transcript::default() });
         }
         if !self.draft.as_ref().is_some_and(|draft| draft.is_all_of(cx, audio, &turn)) {
             self.drop_draft(cx);
@@ -151,14 +156,14 @@ impl Transcriber {
         match self.draft.take() {
             Some(Draft { job, transcript: Some(transcript), .. }) => {
                 cx.jobs.cancel(job);
-                self.complete(to, transcript);
+                self.complete(cx, to, transcript);
             }
             draft => {
                 let job = draft.map(|draft| draft.job).unwrap_or_else(|| {
                     let (_, rest) = self.rest_of(cx, audio, turn);
                     cx.jobs.submit(Owner::Transcriber, Job::Hear(rest))
                 });
-                self.awaited.push(Awaited { job, earlier: self.settled_words(), destination: to });
+                self.awaited.push_back(Awaited { job, earlier: self.settled_words(), destination: to, outcome: None });
             }
         }
         self.pieces.clear();
@@ -170,7 +175,7 @@ impl Transcriber {
         let job = cx
             .jobs
             .submit(Owner::Transcriber, Job::Upload(Utterance { needs_vad: true, ..self.utterance(cx, samples) }));
-        self.awaited.push(Awaited { job, earlier: Transcript::default(), destination });
+        self.awaited.push_back(Awaited { job, earlier: Transcript::default(), destination, outcome: None });
     }
 
     pub fn handle_report(&mut self, cx: &mut Context, job: JobId, report: Report) {
@@ -179,12 +184,12 @@ impl Transcriber {
             self.events.push_back(TranscriptEvent::Checked(heard));
         } else if let Some(draft) = self.draft.take_if(|draft| draft.job == job) {
             self.handle_draft(cx, draft, report);
-        } else if let Some(index) = self.awaited.iter().position(|awaited| awaited.job == job) {
-            let Awaited { earlier, destination, .. } = self.awaited.remove(index);
-            match report {
-                Report::Heard(transcript) => self.complete(destination, join(earlier, transcript)),
-                report => report_failure(cx, destination, report),
-            }
+        } else if let Some(awaited) = self.awaited.iter_mut().find(|own| own.job == job && own.outcome.is_none()) {
+            awaited.outcome = match report {
+                Report::Heard(transcript) => Some(Ok(join(std::mem::take(&mut awaited.earlier), transcript))),
+                report => failure(report).map(Err),
+            };
+            self.release();
         }
     }
 
@@ -291,7 +296,26 @@ impl Transcriber {
         self.draft.as_ref().is_some_and(|draft| draft.is_piece)
     }
 
-    fn complete(&mut self, destination: Destination, mut transcript: Transcript) {
+    /// For a turn whose words need no further job.
+    fn complete(&mut self, cx: &Context, destination: Destination, transcript: Transcript) {
+        let (job, earlier, outcome) = (cx.jobs.latest(), Transcript::default(), Some(Ok(transcript)));
+        self.awaited.push_back(Awaited { job, earlier, destination, outcome });
+        self.release();
+    }
+
+    /// Passes on the outcomes that no earlier item is holding up.
+    fn release(&mut self) {
+        while let Some(outcome) = self.awaited.front_mut().and_then(|first| first.outcome.take())
+            && let Some(Awaited { destination, .. }) = self.awaited.pop_front()
+        {
+            match outcome {
+                Ok(transcript) => self.finish(destination, transcript),
+                Err(error) => self.events.push_back(TranscriptEvent::Failed(destination, error)),
+            }
+        }
+    }
+
+    fn finish(&mut self, destination: Destination, mut transcript: Transcript) {
         if !has_words(&transcript.text) {
             transcript.text.clear();
         }
@@ -308,19 +332,26 @@ impl Transcriber {
         let mut rest = self.utterance(cx, audio.samples(span.clone()).collect());
         rest.needs_vad = !audio.may_hold_speech() || span.end > span.start + ONE_WINDOW;
         if audio.voiced() < LANGUAGE_VOICE {
-            rest.language = rest.language.or(self.language.clone());
+            rest.language = rest.language.or(self.detected_language(cx));
         }
         if let Some(Piece { transcript: earlier, .. }) = self.pieces.last() {
             rest.language = rest.language.or(is_sentence(&earlier.text).then(|| earlier.language.clone()));
-            rest.prompt = Some(format!("{} {}", rest.prompt.unwrap_or_default(), earlier.text));
+            rest.earlier = earlier.text.clone();
         }
         (span, rest)
     }
 
     fn utterance(&self, cx: &Context, samples: Arc<[f32]>) -> Utterance {
-        let prompt = cx.settings.transcription.as_ref().and_then(|transcription| transcription.prompt.clone());
-        let (language, likely_language) = (language(&cx.settings), self.language.clone());
-        Utterance { samples, language, likely_language, prompt, ..Utterance::default() }
+        let Transcription { prompt, keywords, .. } = cx.settings.transcription.clone().unwrap_or_default();
+        let (language, languages) = (language(&cx.settings), languages(&cx.settings));
+        let likely_language = self.detected_language(cx).or(languages.first().cloned());
+        Utterance { samples, language, likely_language, languages, prompt, keywords, ..Utterance::default() }
+    }
+
+    /// The call's language, unless the client has since ruled it out.
+    fn detected_language(&self, cx: &Context) -> Option<String> {
+        let allowed = languages(&cx.settings);
+        self.language.clone().filter(|code| allowed.is_empty() || allowed.contains(code))
     }
 
     fn settled_words(&self) -> Transcript {
@@ -363,15 +394,4 @@ fn join(Transcript { text: earlier, sounds, .. }: Transcript, later: Transcript)
     // A turn is heard whole or not at all.
     let sounds = if later.sounds.is_empty() { Vec::new() } else { [sounds, later.sounds].concat() };
     Transcript { text, sounds, ..later }
-}
-
-fn report_failure(cx: &mut Context, Destination { item_id, index, .. }: Destination, report: Report) {
-    let Some(error) = failure(report) else { return };
-    // Clients look for a refusal among the errors.
-    if error.code == Code::ServerFull || !cx.reports_transcripts() {
-        cx.emit(error.clone());
-    }
-    if cx.reports_transcripts() {
-        cx.emit(Event::TranscriptionFailed { item_id, content_index: index as u32, error });
-    }
 }

@@ -2,16 +2,12 @@
 
 use super::*;
 
-fn manual() -> Settings {
-    Settings { turn_detection: None, ..openai() }
-}
-
 impl World {
     fn replies_submitted(&self) -> usize {
         self.jobs.iter().filter(|job| matches!(job, Job::Reply(_))).count()
     }
 
-    fn last_heard(&self) -> &engine::Utterance {
+    pub(super) fn last_heard(&self) -> &engine::Utterance {
         self.jobs.iter().rev().find_map(|job| if let Job::Hear(heard) = job { Some(heard) } else { None }).unwrap()
     }
 
@@ -74,7 +70,7 @@ fn a_long_turn_is_transcribed_in_pieces_while_it_is_spoken() {
         world.finish_jobs();
         world.pause_after("second part.");
         assert!(world.last_heard().samples.len() < SPEECH.len() + SECOND);
-        assert_eq!(world.last_heard().prompt.as_deref().map(str::trim), Some("First part,"));
+        assert_eq!((world.last_heard().earlier.as_str(), &world.last_heard().prompt), ("First part,", &None));
         [commit(), respond()].into_iter().for_each(|command| world.send(command));
         assert_eq!(world.prompt(), ["First part, second part."]);
     }
@@ -105,6 +101,6 @@ fn neither_silence_nor_a_last_small_sound_is_transcribed_by_itself() {
             world.append(&[part, &silence(400)].concat());
             world.finish_jobs();
         }
-        assert!(world.last_heard().samples.len() > first.len() + last.len() && world.last_heard().prompt.is_none());
+        assert!(world.last_heard().samples.len() > first.len() + last.len() && world.last_heard().earlier.is_empty());
     }
 }

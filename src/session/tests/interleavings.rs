@@ -132,6 +132,7 @@ fn play(seed: u64, cuts: &mut Rng, delays: Option<Rng>) -> Vec<(Event, Stamp)> {
     check_samples(&world, &stream, &clears);
     check_responses(&world);
     check_order(&world);
+    check_transcripts(&world);
     let events = std::mem::take(&mut world.events);
     // Long enough for a speculation to expire.
     world.wait(6000);
@@ -147,6 +148,21 @@ fn check_order(world: &World) {
         _ => None,
     });
     assert!(failed.is_sorted(), "a command overtook another");
+}
+
+/// Transcripts ended in the order of their items.
+fn check_transcripts(world: &World) {
+    let mut awaited = VecDeque::new();
+    for (event, _) in &world.events {
+        match event {
+            Event::Committed(Committed { item, .. }) => awaited.push_back(&item.id),
+            Event::Transcribed { item_id, .. } | Event::TranscriptionFailed { item_id, .. } => {
+                let place = awaited.iter().position(|id| *id == item_id).expect("a transcript overtook another");
+                awaited.drain(..=place);
+            }
+            _ => {}
+        }
+    }
 }
 
 /// The session got every sample once and in order, except for what a clear dropped.

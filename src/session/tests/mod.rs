@@ -13,6 +13,8 @@ mod interleavings;
 #[cfg(test)]
 mod packets;
 #[cfg(test)]
+mod transcripts;
+#[cfg(test)]
 mod turns;
 
 use std::collections::VecDeque;
@@ -50,6 +52,11 @@ fn silence(ms: usize) -> Vec<f32> {
 fn openai() -> Settings {
     let output_format = OutputFormat { codec: Codec::Pcm16, rate: None };
     Settings { input_format: InputFormat { codec: Codec::F32, rate: MODEL_RATE }, output_format, ..Settings::default() }
+}
+
+#[cfg(test)]
+fn manual() -> Settings {
+    Settings { turn_detection: None, ..openai() }
 }
 
 fn duplex(mode: Mode) -> Settings {
@@ -109,6 +116,7 @@ impl World {
     fn with_config(settings: Settings, config: config::Session) -> Self {
         let voices = vec![Voice { name: "voice".into(), sample_rate: MODEL_RATE, language: None, is_untimed: false }];
         let capabilities = Arc::new(Capabilities {
+            languages: ["en", "de", "es", "fr"].map(Into::into).into(),
             thinker_model: Some("script".into()),
             voices,
             max_pictures: 8,
