@@ -66,7 +66,8 @@ def growth() -> None:
 
     def utterance(seconds: int) -> Callable[[], httpx.Response]:
         file = io.BytesIO()
-        soundfile.write(file, np.resize(speech, seconds * rate) * (seconds < 600), rate, format="FLAC")
+        samples, own_rate = (speech, rate) if seconds < 600 else (np.zeros(1, np.int16), 8000)
+        soundfile.write(file, np.resize(samples, seconds * own_rate), own_rate, format="FLAC")
         return partial(post, "audio/transcriptions", files={"file": file.getvalue()})
 
     def chat(messages: Sequence[object]) -> Callable[[], httpx.Response]:
@@ -102,7 +103,7 @@ def growth() -> None:
         "image, 1280 by 720": (image(jpeg(scene.resize((1280, 720)))), image(jpeg(scene.resize((4048, 2277))))),
     }
     past_limits = {
-        "an hour of audio": (utterance(3600), 413),
+        "three hours of audio": (utterance(3 * 3600), 413),
         "2000 turns": (history(2000), 413),
         "a message of 1 MB": (chat([{"role": "user", "content": "word " * 200_000}]), 400),
         "256 megapixels": (image(base64.b64encode(huge.getvalue()).decode()), 400),

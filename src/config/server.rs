@@ -31,6 +31,9 @@ pub struct Server {
     pub max_load: f32,
     /// The largest message or request body that a client may send, whether in one frame or in many.
     pub max_message_bytes: NonZeroUsize,
+    /// A recording to transcribe or translate: its request's body, and its length. See [`Self::upload_limits`].
+    pub max_upload_bytes: u64,
+    pub max_upload_s: u32,
     pub max_json_depth: usize,
     /// Past this, a socket is read more slowly.
     pub max_events_per_s: NonZeroU32,
@@ -65,6 +68,8 @@ impl Default for Server {
             max_talking: 0,
             max_load: 0.8,
             max_message_bytes: const { NonZeroUsize::new(15 << 20).unwrap() },
+            max_upload_bytes: 0,
+            max_upload_s: 0,
             max_json_depth: 64,
             max_events_per_s: const { NonZeroU32::new(2000).unwrap() },
             peer_timeout_s: const { NonZeroU64::new(60).unwrap() },
@@ -78,6 +83,13 @@ impl Default for Server {
 impl Server {
     pub fn peer_timeout(&self) -> Duration {
         Duration::from_secs(self.peer_timeout_s.get().min(u32::MAX.into()))
+    }
+
+    /// In bytes and seconds. Zero is 1 GiB or two hours, or what a message or a turn may be if that is more.
+    pub fn upload_limits(&self, max_turn_s: u32) -> (u64, u32) {
+        let bytes = NonZeroU64::new(self.max_upload_bytes).map(NonZeroU64::get);
+        let seconds = NonZeroU32::new(self.max_upload_s).map(NonZeroU32::get);
+        (bytes.unwrap_or((self.max_message_bytes.get() as u64).max(1 << 30)), seconds.unwrap_or(max_turn_s.max(7200)))
     }
 
     pub(super) fn check(&self) -> Result<(), String> {

@@ -1,18 +1,13 @@
 //! Audio files. The format is recognised by content, never by name.
 
-use std::io::{Cursor, ErrorKind};
+use std::io::Cursor;
 use std::path::Path;
 
-use symphonia::core::codecs::audio::well_known::{CODEC_ID_OPUS, CODEC_ID_VORBIS};
-use symphonia::core::errors::Error;
-use symphonia::core::formats::TrackType;
-use symphonia::core::formats::probe::Hint;
-use symphonia::core::io::MediaSourceStream;
-
+use super::decoder::Decoder;
 use super::ffmpeg::{self, FfmpegError};
-use super::{Encoding, MediaError, Resampler};
+use super::{Encoding, MediaError};
 
-/// Reads a recording as mono samples at `rate`. What [`decode_audio`] cannot read, such as Opus, goes through ffmpeg
+/// Reads a recording as mono samples at `rate`. What [`Decoder`] cannot read, such as Opus, goes through ffmpeg
 /// if that is installed.
 pub fn read_audio(path: &Path, rate: u32) -> Result<Vec<f32>, MediaError> {
     let failed = |cause: String| MediaError::File { path: path.to_owned(), cause };
@@ -21,28 +16,11 @@ pub fn read_audio(path: &Path, rate: u32) -> Result<Vec<f32>, MediaError> {
         return Err(failed("the file is empty".into()));
     }
     let options = ["-vn", "-ac", "1", "-rematrix_maxval", "1", "-ar", &rate.to_string(), "-f", "f32le"];
-    decode_audio(bytes, rate, None).or_else(|error| match ffmpeg::convert(path, &options) {
+    decode_audio(bytes, rate).or_else(|error| match ffmpeg::convert(path, &options) {
         Ok(samples) => Encoding::F32.decode(&samples).map_err(|_| failed(error.to_string())),
         Err(FfmpegError::Failed(_)) => Err(failed(error.to_string())),
         Err(FfmpegError::Missing) => Err(failed(format!("{error}; install ffmpeg to read more formats"))),
     })
-}
-
-/// The same for a client's file, which may be `max_seconds` long. No more than that is decoded.
-pub fn read_upload(file: &[u8], rate: u32, max_seconds: u32) -> Result<Vec<f32>, MediaError> {
-    let (limit, enough) = (max_seconds as usize * rate as usize, (u64::from(max_seconds) + 1).to_string());
-    let options = ["-vn", "-t", &enough, "-ac", "1", "-rematrix_maxval", "1", "-ar", &rate.to_string(), "-f", "f32le"];
-    let samples = decode_audio(file.into(), rate, Some(limit)).or_else(|error| {
-        // What browsers and phones record, and nothing that could name another file.
-        match ffmpeg::pipe(file, &["-format_whitelist", "ogg,matroska,amr"], &options) {
-            Ok(samples) => Encoding::F32.decode(&samples),
-            Err(FfmpegError::Failed(_)) => Err(error),
-            Err(FfmpegError::Missing) => {
-                Err(MediaError::Decode(format!("{error}; Ogg and WebM need ffmpeg on the server")))
-            }
-        }
-    })?;
-    if samples.len() > limit { Err(MediaError::TooLong(max_seconds)) } else { Ok(samples) }
 }
 
 /// Mono 16-bit PCM as a file with this ffmpeg codec and container.
@@ -50,56 +28,10 @@ pub fn compress(pcm: &[u8], rate: u32, codec: &str, container: &str) -> Result<V
     ffmpeg::pipe(pcm, &["-f", "s16le", "-ac", "1", "-ar", &rate.to_string()], &["-c:a", codec, "-f", container])
 }
 
-/// Decodes a WAV, AIFF, FLAC, MP3, Ogg Vorbis or M4A file to mono samples at `rate`. A client's file has a `limit`, and
-/// is decoded until there are more samples than that.
-fn decode_audio(file: Vec<u8>, rate: u32, limit: Option<usize>) -> Result<Vec<f32>, MediaError> {
-    let refuse = |cause: &str| MediaError::Decode(cause.into());
-    let damaged = |error: Error| MediaError::Decode(format!("the audio is damaged ({error})"));
-    let source = MediaSourceStream::new(Box::new(Cursor::new(file)), Default::default());
-    let mut format = symphonia::default::get_probe()
-        .probe(&Hint::new(), source, Default::default(), Default::default())
-        .map_err(|error| MediaError::Decode(format!("not a WAV, FLAC, MP3, Ogg or M4A file ({error})")))?;
-    let (track, codec) = format
-        .default_track(TrackType::Audio)
-        .and_then(|track| Some((track.id, track.codec_params.as_ref()?.audio()?)))
-        .ok_or_else(|| refuse("the file has no audio track"))?;
-    // A kilobyte of its codebooks can stand for gigabytes, so it is left to a process that has limits.
-    if limit.is_some() && codec.codec == CODEC_ID_VORBIS {
-        return Err(refuse("the Vorbis stream cannot be read"));
-    }
-    let mut decoder =
-        symphonia::default::get_codecs().make_audio_decoder(codec, &Default::default()).map_err(|_| {
-            let opus = codec.codec == CODEC_ID_OPUS;
-            refuse(if opus { "the Opus codec is not built in" } else { "the file's audio codec is not built in" })
-        })?;
-
-    let (mut samples, mut interleaved) = (Vec::new(), Vec::<f32>::new());
-    let mut resampler = None;
-    while limit.is_none_or(|limit| samples.len() <= limit) {
-        let packet = match format.next_packet() {
-            Ok(Some(packet)) if packet.track_id != track => continue,
-            Ok(Some(packet)) => packet,
-            Ok(None) => break,
-            // A recorder that wrote to a pipe, or was stopped, leaves a header that promises more.
-            Err(Error::IoError(error)) if error.kind() == ErrorKind::UnexpectedEof => break,
-            Err(error) => return Err(damaged(error)),
-        };
-        let audio = decoder.decode(&packet).map_err(damaged)?;
-        let channels = audio.num_planes().max(1);
-        audio.copy_to_vec_interleaved(&mut interleaved);
-        let mono: Vec<f32> =
-            interleaved.chunks(channels).map(|all| all.iter().sum::<f32>() / channels as f32).collect();
-        let resampler = match &mut resampler {
-            Some(resampler) => resampler,
-            None => resampler.insert(Resampler::new(audio.spec().rate(), rate)?),
-        };
-        resampler.push(&mono, &mut samples);
-    }
-    resampler.ok_or_else(|| refuse("the file holds no samples"))?.flush(&mut samples);
-    match samples.iter().position(|sample| !sample.is_finite()) {
-        Some(index) => Err(MediaError::NonFinite { index }),
-        None => Ok(samples),
-    }
+fn decode_audio(file: Vec<u8>, rate: u32) -> Result<Vec<f32>, MediaError> {
+    let (mut decoder, mut samples) = (Decoder::open(Cursor::new(file), rate, true)?, Vec::new());
+    while decoder.read(&mut samples)? {}
+    Ok(samples)
 }
 
 /// A 16-bit mono WAV file.
@@ -148,11 +80,7 @@ mod tests {
             let status = ffmpeg.args(["-ar", rate, "-c:a", codec, "-f", container]).arg(&file).status();
             assert!(status.expect("this test needs ffmpeg").success());
 
-            assert_eq!(
-                decode_audio(std::fs::read(&file).unwrap(), 16_000, None).is_ok(),
-                codec != "libopus",
-                "{codec}"
-            );
+            assert_eq!(decode_audio(std::fs::read(&file).unwrap(), 16_000).is_ok(), codec != "libopus", "{codec}");
             let samples = read_audio(&file, 16_000).unwrap();
             assert!((7_900..8_800).contains(&samples.len()), "{codec}: {} samples", samples.len());
             let middle = &samples[2_000..6_000];
@@ -166,7 +94,7 @@ mod tests {
     fn a_recording_that_was_cut_short_is_kept() {
         let mut file = wav_bytes(&tone(16_000), 16_000);
         file.truncate(file.len() - 4_001);
-        assert!((5_000..6_000).contains(&decode_audio(file, 16_000, None).unwrap().len()));
+        assert!((5_000..6_000).contains(&decode_audio(file, 16_000).unwrap().len()));
     }
 
     #[test]

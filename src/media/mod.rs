@@ -1,6 +1,7 @@
 //! Pictures, and audio as bytes, files and features. Samples are mono `f32`, with full scale at ±1.
 
 mod clip;
+mod decoder;
 mod echo;
 mod encoding;
 mod ffmpeg;
@@ -10,6 +11,8 @@ mod mel;
 pub mod picture;
 mod resample;
 mod spectrum;
+mod spool;
+mod upload;
 mod video;
 
 use std::path::PathBuf;
@@ -18,12 +21,14 @@ pub use clip::Clip;
 pub use echo::Echo;
 pub use encoding::Encoding;
 pub use ffmpeg::FfmpegError;
-pub use file::{compress, read_audio, read_upload, wav_bytes};
+pub use file::{compress, read_audio, wav_bytes};
 pub use framing::{Framing, Pixels};
 pub use mel::Mel;
 pub use picture::{Picture, PictureError, Thumbnail};
 pub use resample::{RATES, Resampler, resample};
 pub use spectrum::Spectrum;
+pub use spool::Spool;
+pub use upload::Upload;
 pub use video::{read_frames, read_picture};
 
 /// The sample rate that hearing and voice activity detection work at.

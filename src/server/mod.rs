@@ -93,10 +93,9 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     }
 
     // It goes on listening meanwhile, so that probes and newcomers are told why.
-    announce.send_replace(Phase::Draining(warm.clone()));
     tokio::select! {
-        () = drain(&warm.sessions, Duration::from_secs(config.server.drain_s.into())) => {}
-        () = signals.next() => drain(&warm.sessions, Duration::ZERO).await,
+        () = drain(&warm, &announce, Duration::from_secs(config.server.drain_s.into())) => {}
+        () = signals.next() => drain(&warm, &announce, Duration::ZERO).await,
     }
     handle.stop(true).await;
     Ok(())
@@ -133,9 +132,10 @@ fn facts(config: &Config, engine: &Engine) -> Arc<ServerFacts> {
     })
 }
 
-async fn drain(sessions: &Sessions, grace: Duration) {
+async fn drain(warm: &Warm, announce: &watch::Sender<Phase>, grace: Duration) {
     tracing::info!("stopping; replies have {grace:?} to finish");
-    let deadline = Instant::now() + grace;
+    let (sessions, deadline) = (&warm.sessions, Instant::now() + grace);
+    announce.send_replace(Phase::Draining(warm.clone(), deadline));
     sessions.wind_down(deadline);
     let all_closed = async {
         // A request may still be encoding its file when its session has gone.

@@ -71,7 +71,7 @@ pub async fn upgrade(
     let line = state.take_line(caller.tenant)?;
     state.phase.clone().wait_for(|phase| !matches!(phase, Phase::Loading)).await.ok();
     // Before the upgrade, so that a proxy can still pass the caller on.
-    if matches!(*state.phase.borrow(), Phase::Draining(_)) {
+    if matches!(*state.phase.borrow(), Phase::Draining(..)) {
         return Err(Refusal::from(Error::new(Code::ServerFull, Full::Closed.to_string())).into());
     }
     let (Warm { sessions, facts }, handshake) = (state.warm()?, Handshake::read(&request));
@@ -328,7 +328,7 @@ impl Actor for Socket {
         });
         // A session closes its own socket at a shutdown.
         let mut phase = self.state.phase.clone();
-        let draining = async move { phase.wait_for(|phase| matches!(phase, Phase::Draining(_))).await.is_ok() };
+        let draining = async move { phase.wait_for(|phase| matches!(phase, Phase::Draining(..))).await.is_ok() };
         ctx.spawn(draining.into_actor(self).map(|_, socket, ctx| {
             if socket.commands.is_none() {
                 socket.fail(Error::new(Code::ServerFull, Full::Closed.to_string()), &Stamp::default(), ctx);

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use super::access::Access;
 use super::refusal::Refusal;
 use crate::config::{self, Config};
-use crate::engine::Tenant;
+use crate::engine::{Applicant, SessionHandle, Tenant};
 use crate::metrics::{Counted, METRICS};
 use crate::protocol::{Code, Error, ServerFacts};
 use crate::session::Sessions;
@@ -16,6 +17,8 @@ use crate::session::Sessions;
 pub struct State {
     pub config: config::Server,
     pub max_turn_s: u32,
+    pub max_upload_bytes: u64,
+    pub max_upload_s: u32,
     pub access: Access,
     pub phase: watch::Receiver<Phase>,
     lines: Arc<Semaphore>,
@@ -28,7 +31,8 @@ pub struct State {
 pub enum Phase {
     Loading,
     Serving(Warm),
-    Draining(Warm),
+    /// With the time at which what is still open fails.
+    Draining(Warm, Instant),
 }
 
 #[derive(Clone)]
@@ -48,7 +52,10 @@ impl State {
         // Room for every session, for as many that are resuming or being refused, and for a few more.
         let lines = 2 * max_sessions + 64;
         let share = if (1..*max_sessions).contains(per_key) { lines * per_key / max_sessions } else { lines };
+        let (max_upload_bytes, max_upload_s) = config.server.upload_limits(config.session.max_turn_s.get());
         Self {
+            max_upload_bytes,
+            max_upload_s,
             config: config.server.clone(),
             max_turn_s: config.session.max_turn_s.get(),
             access: Access::new(&config.server),
@@ -62,7 +69,29 @@ impl State {
     pub fn warm(&self) -> Result<Warm, Refusal> {
         match &*self.phase.borrow() {
             Phase::Loading => Err(Error::new(Code::ServerFull, "the models are loading; try again later").into()),
-            Phase::Serving(warm) | Phase::Draining(warm) => Ok(warm.clone()),
+            Phase::Serving(warm) | Phase::Draining(warm, _) => Ok(warm.clone()),
+        }
+    }
+
+    /// For a request that submits its own jobs.
+    pub async fn admit_request(&self, tenant: Tenant) -> Result<SessionHandle, Refusal> {
+        let admitted = self.warm()?.sessions.engine.admit(Applicant { tenant, talks_at_once: true }).await;
+        Ok(admitted.map_err(|full| Error::new(Code::ServerFull, full.to_string()))?)
+    }
+
+    /// Waits until the server is stopping, and its work has had its time to finish.
+    pub async fn drained(&self) {
+        let mut phase = self.phase.clone();
+        loop {
+            let deadline =
+                if let Phase::Draining(_, deadline) = *phase.borrow_and_update() { Some(deadline) } else { None };
+            let has_changed = match deadline {
+                Some(deadline) => matches!(tokio::time::timeout_at(deadline.into(), phase.changed()).await, Ok(Ok(()))),
+                None => phase.changed().await.is_ok(),
+            };
+            if !has_changed {
+                return;
+            }
         }
     }
 

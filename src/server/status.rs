@@ -28,7 +28,7 @@ async fn condition(state: &State) -> &'static str {
     let (warm, condition) = match &phase {
         Phase::Loading => return "loading",
         Phase::Serving(warm) => (warm, "ok"),
-        Phase::Draining(warm) => (warm, "draining"),
+        Phase::Draining(warm, _) => (warm, "draining"),
     };
     let surveyed = tokio::time::timeout(PATIENCE, warm.sessions.engine.survey()).await;
     if matches!(surveyed, Ok(Some(_))) { condition } else { "failed" }

@@ -156,6 +156,7 @@ pub fn failure(report: Report) -> Option<Error> {
             let code = match error {
                 JobError::TimedOut(_) | JobError::Model(ModelError::CacheFull(_)) => Code::ServerFull,
                 JobError::Model(ModelError::TooLong(_)) => Code::PromptTooLong,
+                JobError::Model(ModelError::Unsupported(_)) => Code::Unsupported,
                 _ => Code::Engine,
             };
             Some(Error::new(code, error.to_string()))

@@ -20,6 +20,7 @@ from websockets.sync.client import connect
 
 KEY, OTHER_KEY = "first-key-0123456789", "second-key-0123456789"
 POSTS = ["/v1/realtime/client_secrets", "/v1/chat/completions", "/v1/audio/speech", "/v1/audio/transcriptions"]
+POSTS += ["/v1/audio/translations"]
 SOCKETS = ["/v1/realtime", "/v1/duplex", "/v1/video/chat/stream"]
 
 

@@ -187,7 +187,7 @@ def test_a_bad_request_is_a_400_that_names_its_cause(server, client):
         (client.audio.speech.create, speech | {"response_format": "midi"}, "mp3, opus"),
         (client.audio.transcriptions.create, upload | {"file": b"words"}, "not a WAV"),
         (client.audio.transcriptions.create, upload | {"language": "xx"}, "xx"),
-        (client.audio.transcriptions.create, upload | {"response_format": "srt"}, "no timestamps"),
+        (client.audio.transcriptions.create, upload | {"response_format": "diarized_json"}, "srt or vtt"),
     ]:
         with pytest.raises(openai.BadRequestError, match=cause):
             create(**fields)
@@ -196,7 +196,8 @@ def test_a_bad_request_is_a_400_that_names_its_cause(server, client):
 
 
 def test_limits_a_client_that_leaves_and_a_server_with_no_ffmpeg(start_server):
-    settings = "[server]\nmax_message_bytes = 400_000\n[session]\nmax_turn_s = 5\n[sight]\nenabled = false"
+    settings = "[server]\nmax_message_bytes = 400_000\nmax_upload_bytes = 400_000\nmax_upload_s = 5\n"
+    settings += "[session]\nmax_turn_s = 5\n[sight]\nenabled = false"
     server = start_server(settings, env=os.environ | {"PATH": ""})
     client = sdk(server)
     hour = converted("-f", "lavfi", "-i", "anullsrc=r=8000:cl=mono", "-t", "3600", "-frame_size", "65535", "-f", "flac")
@@ -208,6 +209,10 @@ def test_limits_a_client_that_leaves_and_a_server_with_no_ffmpeg(start_server):
         with pytest.raises(openai.APIStatusError, match=cause) as refused:
             client.audio.transcriptions.create(model="m", file=file)
         assert refused.value.status_code == status
+    recording = {"type": "input_audio", "input_audio": {"data": base64.b64encode(hour).decode(), "format": "wav"}}
+    for part, cause in [("a" * 400_000, "400000 bytes"), (recording, "limit of 5 s")]:
+        with pytest.raises(openai.APIStatusError, match=f"413.*{cause}"):
+            client.chat.completions.create(model="m", messages=[user(part)])
     assert client.audio.speech.create(model="m", voice="alloy", input="Hello.").content.startswith(b"RIFF")
     with pytest.raises(openai.BadRequestError, match="ffmpeg"):
         client.audio.speech.create(model="m", voice="alloy", input="Hello.", response_format="mp3")

@@ -1,4 +1,4 @@
-//! The plain HTTP routes. A request for a model is a session of one turn, so all that holds for sessions holds for it.
+//! The plain HTTP routes. A request for a model takes a session's place in the engine, so the same limits hold for it.
 
 mod chat;
 mod exchange;
@@ -16,7 +16,7 @@ use super::State;
 use super::access::KeyHolder;
 use super::refusal::Refusal;
 use super::secrets::{self, Secret};
-use crate::media::{MODEL_RATE, MediaError, read_upload};
+use crate::media::{MODEL_RATE, MediaError, Spool, Upload};
 use crate::pool::{self, Priority};
 use crate::protocol::{Code, Dialect, Error, Message, NewPart, Wire};
 
@@ -25,7 +25,8 @@ pub fn routes(config: &mut web::ServiceConfig) {
         .route("/v1/realtime/client_secrets", web::post().to(client_secret))
         .route("/v1/chat/completions", web::post().to(chat::complete))
         .route("/v1/audio/speech", web::post().to(speech::speak))
-        .route("/v1/audio/transcriptions", web::post().to(transcription::transcribe));
+        .route("/v1/audio/transcriptions", web::post().to(transcription::transcribe))
+        .route("/v1/audio/translations", web::post().to(transcription::translate));
 }
 
 async fn client_secret(
@@ -49,11 +50,14 @@ async fn client_secret(
     Ok(HttpResponse::Ok().insert_header((header::CACHE_CONTROL, "no-store")).json(body))
 }
 
+fn declared_length(request: &HttpRequest) -> Option<u64> {
+    request.headers().get(header::CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
+}
+
 async fn read_body(request: &HttpRequest, payload: web::Payload, state: &State) -> Result<Bytes, Refusal> {
     let (limit, patience) = (state.config.max_message_bytes.get(), state.config.peer_timeout());
     let too_large = || Error::new(Code::Wire("event_too_large"), format!("a body may be {limit} bytes long at most"));
-    let declared = request.headers().get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
-    if declared.is_some_and(|length: usize| length > limit) {
+    if declared_length(request).is_some_and(|length| length > limit as u64) {
         return Err(too_large().into());
     }
     let too_slow = format!("the body did not arrive whole within {patience:?}");
@@ -96,12 +100,16 @@ async fn convert<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -
 
 /// An audio file, as a part of a message, and its length in seconds. It may be `max_seconds` long.
 async fn recording(file: Bytes, max_seconds: u32) -> Result<(NewPart, f64), Error> {
-    let clipped = |samples: Vec<f32>| Arc::from_iter(samples.into_iter().map(|sample| sample.clamp(-1.0, 1.0)));
-    let samples =
-        convert(move || read_upload(&file, MODEL_RATE, max_seconds).map(clipped)).await?.map_err(|cause| {
-            let code = if let MediaError::TooLong(_) = cause { Code::InputBackpressure } else { Code::BadAudio };
-            Error::new(code, cause.to_string())
-        })?;
+    let decode = move || {
+        let file = Spool::new(usize::MAX).append(&file).map_err(|cause| MediaError::Decode(cause.to_string()))?;
+        let mut upload = Upload::open(&file, MODEL_RATE, max_seconds)?;
+        let count = upload.peek(usize::MAX)?.len();
+        Ok(Arc::<[f32]>::from_iter(upload.take(count)))
+    };
+    let samples = convert(decode).await?.map_err(|cause: MediaError| {
+        let code = if let MediaError::TooLong(_) = cause { Code::InputBackpressure } else { Code::BadAudio };
+        Error::new(code, cause.to_string())
+    })?;
     let seconds = samples.len() as f64 / f64::from(MODEL_RATE);
     Ok((NewPart::Samples(samples), seconds))
 }
