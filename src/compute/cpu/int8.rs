@@ -25,7 +25,7 @@ impl WeightBlock {
     #[inline(always)]
     pub fn set_column<S: Simd>(&mut self, s: S, col: usize, weights: &[f32]) {
         let step = f16::from_f32(largest_size(s, weights, 1.0) / 127.0);
-        let block = round_block(s, weights, 1.0, step.to_f32(), inverse(step.to_f32()));
+        let block = round_block(s, weights, 1.0, step.to_f32(), inverse(step.to_f32()), false);
         self.steps[col / LANES][col % LANES] = step.to_bits();
         for (quad, values) in self.quads.iter_mut().zip(block.values.as_chunks::<4>().0) {
             quad[col] = values.map(|value| (value as u8).wrapping_add(S::WEIGHT_BIAS));
@@ -46,18 +46,26 @@ impl WeightBlock {
 pub struct InputBlock {
     pub values: [i8; QUANT_BLOCK],
     pub step: f32,
-    /// Cancels what [`Simd::WEIGHT_BIAS`] adds to a sum of products.
+    /// Cancels what [`Simd::WEIGHT_BIAS`] adds to a sum of products, or what inverted weights take from it.
     pub correction: i32,
+    /// With [`Simd::SPLITS_SIGNS`], all ones for each negative input, whose value is then its size.
+    pub signs: [i8; QUANT_BLOCK],
 }
 
 impl InputBlock {
-    pub const ZERO: Self = Self { values: [0; QUANT_BLOCK], step: 0.0, correction: 0 };
+    pub const ZERO: Self = Self { values: [0; QUANT_BLOCK], step: 0.0, correction: 0, signs: [0; QUANT_BLOCK] };
 
     /// Four values as one word, to be broadcast.
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     pub fn quad(&self, index: usize) -> i32 {
         i32::from_le_bytes(self.values.as_chunks::<4>().0[index].map(|value| value as u8))
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub fn quad_signs(&self, index: usize) -> i32 {
+        i32::from_le_bytes(self.signs.as_chunks::<4>().0[index].map(|sign| sign as u8))
     }
 }
 
@@ -78,8 +86,8 @@ pub fn quantise_row<S: Simd>(s: S, row: &[f32], leak: f32, out: &mut [InputBlock
         }
         for (at, (values, out)) in (0..LANES).zip(run.chunks(QUANT_BLOCK).zip(out)) {
             *out = match values.first_chunk::<QUANT_BLOCK>() {
-                Some(whole) => round_block(s, whole, leak, steps[at], inverses[at]),
-                None => round_block(s, values, leak, steps[at], inverses[at]),
+                Some(whole) => round_block(s, whole, leak, steps[at], inverses[at], S::SPLITS_SIGNS),
+                None => round_block(s, values, leak, steps[at], inverses[at], S::SPLITS_SIGNS),
             };
         }
     }
@@ -101,18 +109,24 @@ fn largest_size<S: Simd>(s: S, values: &[f32], leak: f32) -> f32 {
 }
 
 #[inline(always)]
-fn round_block<S: Simd>(s: S, inputs: &[f32], leak: f32, step: f32, inverse: f32) -> InputBlock {
-    let mut values = [0; QUANT_BLOCK];
-    let mut sum = s.splat(0.0);
-    for (run, out) in inputs.chunks(LANES).zip(values.as_chunks_mut().0) {
+fn round_block<S: Simd>(s: S, inputs: &[f32], leak: f32, step: f32, inverse: f32, splits_signs: bool) -> InputBlock {
+    let (mut block, mut sum) = (InputBlock { step, ..InputBlock::ZERO }, s.splat(0.0));
+    let outputs = block.values.as_chunks_mut().0.iter_mut().zip(block.signs.as_chunks_mut().0);
+    for (run, (values, signs)) in inputs.chunks(LANES).zip(outputs) {
         let scaled = s.mul(load_leaky(s, run, leak), s.splat(inverse));
         let clamped = s.min(s.max(scaled, s.splat(-127.0)), s.splat(127.0));
         let rounded = s.sub(s.add(clamped, s.splat(ROUNDER)), s.splat(ROUNDER));
-        sum = s.add(sum, rounded);
-        *out = s.store_i8(rounded);
+        if splits_signs {
+            let negative = s.min(rounded, s.splat(0.0));
+            sum = s.sub(sum, negative);
+            (*values, *signs) = (s.store_i8(abs(s, rounded)), s.store_i8(s.max(negative, s.splat(-1.0))));
+        } else {
+            sum = s.fma(rounded, s.splat(-f32::from(S::WEIGHT_BIAS)), sum);
+            *values = s.store_i8(rounded);
+        }
     }
-    let correction = if S::WEIGHT_BIAS == 0 { 0 } else { -i32::from(S::WEIGHT_BIAS) * s.sum_lanes(sum) as i32 };
-    InputBlock { values, step, correction }
+    block.correction = s.sum_lanes(sum) as i32;
+    block
 }
 
 /// Quantised rows that start `stride` blocks apart.

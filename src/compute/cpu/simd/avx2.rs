@@ -28,6 +28,7 @@ impl Simd for Avx2 {
     const WIDE: bool = false;
     const INT16_ROWS: usize = 4;
     const WEIGHT_BIAS: u8 = 0;
+    const SPLITS_SIGNS: bool = true;
 
     #[inline(always)]
     fn vectorize<T>(self, kernel: impl FnOnce() -> T) -> T {
@@ -95,56 +96,62 @@ impl Simd for Avx2 {
     fn int8_tile<const R: usize>(self, rows: Int8Rows, panel: &[WeightBlock], ahead: &mut Prefetch, tile: &mut Tile) {
         let rows = rows.take::<R>(panel.len());
         for (at, block) in panel.iter().enumerate() {
-            for half in 0..2 {
-                self.int8_quarter::<R, 0>(&rows, at, block, half, ahead, tile);
-                if R > 4 {
-                    self.int8_quarter::<R, 4>(&rows, at, block, half, ahead, tile);
-                }
+            if R == 1 {
+                self.int8_rows([&rows[0][at]], block, Some((&mut *ahead, true)), &mut tile.0);
+                continue;
+            }
+            self.int8_rows([&rows[0][at], &rows[1][at]], block, Some((&mut *ahead, R <= 4)), &mut tile.0);
+            for first in (2..R - 1).step_by(2) {
+                self.int8_rows([&rows[first][at], &rows[first + 1][at]], block, None, &mut tile.0[first..]);
+            }
+            if R % 2 == 1 {
+                self.int8_rows([&rows[R - 1][at]], block, None, &mut tile.0[R - 1..]);
             }
         }
     }
 }
 
 impl Avx2 {
-    /// Up to four rows from `FIRST`, by one half of the columns: as many sums as the registers hold.
+    /// One block of up to two rows, by all the columns: as many sums as the registers hold.
     ///
-    /// `vpmaddubsw` multiplies unsigned by signed bytes and saturates at 16 bits, so each weight's sign moves to
-    /// its input: two products of at most 127 by 127 fit.
+    /// `vpmaddubsw` multiplies unsigned by signed bytes and saturates at 16 bits, where two products of 127 by 128 fit.
+    /// So each input's sign moves to its weight. Inverting the weight's bits leaves the multipliers' ports free, which
+    /// `vpsignb` would not, and gives one less than its negative, which the block's correction makes up for.
     #[inline(always)]
-    fn int8_quarter<const R: usize, const FIRST: usize>(
+    fn int8_rows<const H: usize>(
         self,
-        rows: &[&[InputBlock]; R],
-        at: usize,
+        rows: [&InputBlock; H],
         block: &WeightBlock,
-        half: usize,
-        ahead: &mut Prefetch,
-        tile: &mut Tile,
+        mut ahead: Option<(&mut Prefetch, bool)>,
+        totals: &mut [[[f32; LANES]; 2]],
     ) {
-        let height = R.saturating_sub(FIRST).min(4);
-        // SAFETY: `self` proves that the CPU has the instructions, and each load covers eight of a half's columns.
+        // SAFETY: `self` proves that the CPU has the instructions, and each load covers eight of a panel's columns.
         unsafe {
-            let mut sums = [[_mm256_setzero_si256(); 2]; 4];
-            for (pair, quads) in block.quads.as_chunks::<2>().0.iter().enumerate() {
-                if FIRST == 0 {
-                    ahead.advance(R <= 4);
+            let mut sums = [[_mm256_setzero_si256(); 4]; H];
+            for r in 0..H {
+                sums[r] = [_mm256_set1_epi32(rows[r].correction); 4];
+            }
+            for (quad, columns) in block.quads.iter().enumerate() {
+                if let Some((ahead, is_near)) = &mut ahead {
+                    ahead.advance(*is_near);
                 }
-                for (quad, columns) in (2 * pair..).zip(quads) {
-                    let low = _mm256_loadu_si256(columns[half * LANES..].as_ptr().cast());
-                    let high = _mm256_loadu_si256(columns[half * LANES + 8..].as_ptr().cast());
-                    let weights = [(low, _mm256_abs_epi8(low)), (high, _mm256_abs_epi8(high))];
-                    for r in 0..height {
-                        let inputs = _mm256_set1_epi32(rows[FIRST + r][at].quad(quad));
-                        for (sum, (signs, magnitudes)) in sums[r].iter_mut().zip(weights) {
-                            let pairs = _mm256_maddubs_epi16(magnitudes, _mm256_sign_epi8(inputs, signs));
-                            *sum = _mm256_add_epi32(*sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-                        }
+                for r in 0..H {
+                    let (sizes, signs) =
+                        (_mm256_set1_epi32(rows[r].quad(quad)), _mm256_set1_epi32(rows[r].quad_signs(quad)));
+                    for (sum, weights) in sums[r].iter_mut().zip(columns.as_chunks::<8>().0) {
+                        let signed = _mm256_xor_si256(signs, _mm256_loadu_si256(weights.as_ptr().cast()));
+                        let pairs = _mm256_maddubs_epi16(sizes, signed);
+                        *sum = _mm256_add_epi32(*sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
                     }
                 }
             }
-            let steps = self.load_f16(&block.steps[half]);
-            for (r, [low, high]) in (FIRST..FIRST + height).zip(sums) {
-                let (sum, scale) = ([_mm256_cvtepi32_ps(low), _mm256_cvtepi32_ps(high)], self.splat(rows[r][at].step));
-                tile.0[r][half] = self.store(self.fma(sum, self.mul(steps, scale), self.load(&tile.0[r][half])));
+            for (half, steps) in block.steps.iter().enumerate() {
+                let steps = self.load_f16(steps);
+                for r in 0..H {
+                    let sum = self.to_float([sums[r][2 * half], sums[r][2 * half + 1]]);
+                    let scale = self.mul(steps, self.splat(rows[r].step));
+                    totals[r][half] = self.store(self.fma(sum, scale, self.load(&totals[r][half])));
+                }
             }
         }
     }

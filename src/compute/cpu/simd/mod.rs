@@ -29,6 +29,8 @@ pub trait Simd: Copy + Send + Sync {
     const INT16_ROWS: usize;
     /// Added to each int8 weight, where the multiply wants them unsigned.
     const WEIGHT_BIAS: u8;
+    /// The multiply wants the inputs unsigned instead, so their sizes and signs are kept apart.
+    const SPLITS_SIGNS: bool = false;
 
     /// Runs `kernel` as a function of its own, with all the registers to itself. The call is through an opaque
     /// pointer, because `#[inline(never)]` is not honoured between functions that have the same target features.
