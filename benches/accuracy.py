@@ -2,6 +2,8 @@
 
 import base64
 import json
+import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -9,12 +11,13 @@ from pathlib import Path
 
 import jiwer
 import soundfile
-import soxr
 from harness import ANTIPHON, ROOT, antiphon, serving
 from huggingface_hub import hf_hub_download
 from peers import Recogniser, Speaker
 from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 from websockets.sync.client import connect
+
+DIGITS = "zero one two three four five six seven eight nine".split()
 
 
 def print_error_rates(truths: list[str], heard: dict[str, list[str]]) -> None:
@@ -26,20 +29,22 @@ def print_error_rates(truths: list[str], heard: dict[str, list[str]]) -> None:
         print(f"{name}: word error rate {rate:.1%} of {sum(len(text.split()) for text in expected)} words")
 
 
-def hearing(folder: str) -> None:
-    def transcribe(port: int, file: Path) -> str:
-        samples = soxr.resample(*soundfile.read(file), 24_000).clip(-1, 1)
-        session = {"type": "transcription", "audio": {"input": {"turn_detection": None}}}
-        with connect(f"ws://127.0.0.1:{port}/v1/realtime") as caller:
-            caller.send(json.dumps({"type": "session.update", "session": session}))
-            audio = base64.b64encode((samples * 32767).astype("<i2").tobytes()).decode()
-            caller.send(json.dumps({"type": "input_audio_buffer.append", "audio": audio}))
-            caller.send(json.dumps({"type": "input_audio_buffer.commit"}))
-            result = next(event for event in map(json.loads, caller) if "transcript" in event or "error" in event)
-        if "error" in result:
-            sys.exit(f"{file}: {result['error']['message']}")
-        return result["transcript"]
+def transcribe(port: int, file: Path, is_g711: bool) -> str:
+    encoding, rate = ("mulaw", 8000) if is_g711 else ("s16le", 24_000)
+    audio = subprocess.check_output(["ffmpeg", "-v", "error", "-i", file, "-f", encoding, "-ar", str(rate), "-"])
+    settings = {"turn_detection": None, "format": {"type": "audio/pcmu" if is_g711 else "audio/pcm"}}
+    with connect(f"ws://127.0.0.1:{port}/v1/realtime") as caller:
+        session = {"type": "transcription", "audio": {"input": settings}}
+        caller.send(json.dumps({"type": "session.update", "session": session}))
+        caller.send(json.dumps({"type": "input_audio_buffer.append", "audio": base64.b64encode(audio).decode()}))
+        caller.send(json.dumps({"type": "input_audio_buffer.commit"}))
+        result = next(event for event in map(json.loads, caller) if "transcript" in event or "error" in event)
+    if "error" in result:
+        sys.exit(f"{file}: {result['error']['message']}")
+    return result["transcript"]
 
+
+def hearing(folder: str) -> None:
     truths = {}
     for index in sorted(Path(folder).rglob("*.trans.txt")):
         for name, text in (line.split(" ", 1) for line in index.read_text(encoding="utf-8-sig").splitlines() if line):
@@ -48,9 +53,24 @@ def hearing(folder: str) -> None:
         sys.exit(f"there is no *.trans.txt under {folder}")
     recogniser = Recogniser()
     with serving(antiphon) as (port, _):
-        ours = [transcribe(port, file) for file in truths]
+        ours, narrow = ([transcribe(port, file, is_g711) for file in truths] for is_g711 in (False, True))
     theirs = [recogniser.transcribe(*soundfile.read(file)) for file in truths]
-    print_error_rates(list(truths.values()), {"Antiphon": ours, "faster-whisper": theirs})
+    print_error_rates(list(truths.values()), {"Antiphon": ours, "over G.711": narrow, "faster-whisper": theirs})
+
+
+def digits() -> None:
+    """Ten telephone numbers in each of three voices. A digit that is wrong, missing or extra counts against it."""
+    draw, numbers, heard = random.Random(0), [], []
+    with tempfile.TemporaryDirectory() as folder, serving(antiphon) as (port, _):
+        for voice in 10 * ["en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high"]:
+            number, file = draw.choices(DIGITS, k=10), Path(folder) / "number.wav"
+            text = ", ".join(" ".join(group) for group in (number[:3], number[3:6], number[6:])) + "."
+            subprocess.run([ANTIPHON, "say", text, "--voice", voice, "-o", file], check=True)
+            transcript = re.sub(r"\d", lambda digit: f" {DIGITS[int(digit[0])]} ", transcribe(port, file, True))
+            numbers.append(" ".join(number))
+            heard.append(" ".join(re.findall(r"[^\W\d]+", transcript.lower())))
+    whole = sum(map(str.__eq__, numbers, heard))
+    print(f"over G.711: {1 - jiwer.wer(numbers, heard):.1%} of digits right, and {whole} of {len(numbers)} numbers")
 
 
 def speech() -> None:

@@ -3,7 +3,9 @@
 Timings alternate between the two sides, since a shared machine's speed drifts.
 """
 
+import os
 import sys
+from pathlib import Path
 
 import accuracy
 import calls
@@ -15,7 +17,8 @@ import watch
 from harness import CONFIG, THREADS
 
 if __name__ == "__main__":
-    CONFIG.write_text(f"compute.threads = {THREADS}\n")
+    settings = Path(os.environ["ANTIPHON_CONFIG"]).read_text() if "ANTIPHON_CONFIG" in os.environ else ""
+    CONFIG.write_text(f"compute.threads = {THREADS}\n{settings}")
     match sys.argv[1:]:
         case ["thinker"]:
             stages.thinker()
@@ -35,6 +38,8 @@ if __name__ == "__main__":
             calls.long()
         case ["hearing", folder]:
             accuracy.hearing(folder)
+        case ["digits"]:
+            accuracy.digits()
         case ["pauses", folder]:
             pauses.run(folder)
         case ["speech"]:

@@ -8,7 +8,9 @@ from statistics import median
 from typing import Any
 
 import soundfile
-from harness import ANTIPHON, CONFIG, LLAMA, PEERS, THREADS, antiphon, output, report, serving
+import soxr
+from harness import ANTIPHON, CONFIG, LLAMA, PEERS, ROOT, THREADS, antiphon, output, report, serving
+from parakeet_peer import Parakeet
 from peers import Recogniser, Speaker
 
 ROUNDS = 5
@@ -63,11 +65,23 @@ def hearing() -> None:
     samples = samples[: 3 * rate]
     soundfile.write(file, samples, rate)
 
-    def theirs() -> float:
-        return 1000 * median(seconds for seconds, _ in timed(lambda: recogniser.transcribe(samples, rate)))
+    parakeet, resampled = Parakeet(), soxr.resample(samples.astype("float32"), rate, 16_000)
+    print(f"Parakeet on onnxruntime hears: {parakeet.transcribe(resampled)}")
 
-    pairs = [(bench("hearing", file)["transcript_ms"], theirs()) for _ in range(ROUNDS)]
-    report(f"transcribing {samples.size / rate:.1f} s, ms", "faster-whisper", pairs)
+    def time_of(work: Callable[[], str]) -> float:
+        return 1000 * median(seconds for seconds, _ in timed(work))
+
+    with_whisper = [ANTIPHON, "bench", "hearing", file, "--config", ROOT / "configs/whisper.toml", "--json"]
+    peers: dict[str, Callable[[], float]] = {
+        "faster-whisper": lambda: time_of(lambda: recogniser.transcribe(samples, rate)),
+        "Parakeet on onnxruntime": lambda: time_of(lambda: parakeet.transcribe(resampled)),
+        "Antiphon with Whisper": lambda: output(*with_whisper)["transcript_ms"],
+    }
+    rounds = [(bench("hearing", file)["transcript_ms"], [peer() for peer in peers.values()]) for _ in range(ROUNDS)]
+    for index, name in enumerate(peers):
+        report(
+            f"transcribing {samples.size / rate:.1f} s, ms", name, [(ours, theirs[index]) for ours, theirs in rounds]
+        )
 
 
 def speech() -> None:

@@ -96,9 +96,11 @@ impl Default for Compute {
 #[serde(default, deny_unknown_fields)]
 pub struct Hearing {
     pub model: String,
+    /// A Whisper, for what Parakeet cannot do. Empty for none.
+    pub fallback_model: String,
     /// A language code, or `auto` to detect it.
     pub language: String,
-    /// The shortest encoder window. Shorter is faster, until the model starts to repeat itself.
+    /// Whisper's shortest encoder window. Shorter is faster, until the model starts to repeat itself.
     pub min_window_s: NonZeroUsize,
     pub gpus: Vec<usize>,
     pub workers: NonZeroUsize,
@@ -110,7 +112,8 @@ pub struct Hearing {
 impl Default for Hearing {
     fn default() -> Self {
         Self {
-            model: "openai/whisper-base".into(),
+            model: "nvidia/parakeet-tdt-0.6b-v3".into(),
+            fallback_model: "openai/whisper-base".into(),
             language: "auto".into(),
             min_window_s: count(10),
             gpus: Vec::new(),

@@ -5,6 +5,7 @@ use fastrand::Rng;
 
 use crate::compute::twins::{cases, distance};
 use crate::compute::{Backend, Cuda, Instrument, Precision, Reference};
+use crate::models::parakeet;
 use crate::models::qwen3_omni;
 use crate::models::trial::{self, Size, Trial};
 
@@ -20,9 +21,10 @@ pub struct Findings {
 
 type Model<B> = fn(&mut B) -> Result<Trial<B>>;
 
-fn models<B: Backend>() -> [(&'static str, Model<B>); 8] {
+fn models<B: Backend>() -> [(&'static str, Model<B>); 9] {
     [
         ("Whisper", |b| trial::hearing(b, Size::Tiny, Precision::F32)),
+        ("Parakeet", |b| parakeet::trial::hearing(b, Size::Tiny, Precision::F32)),
         ("SigLIP", |b| trial::sight(b, Size::Tiny, Precision::F32)),
         ("Llama", |b| trial::thinker(b, Size::Tiny, Precision::F32)),
         ("Llama in int8", |b| trial::thinker(b, Size::Tiny, Precision::Int8)),

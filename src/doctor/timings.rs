@@ -8,6 +8,7 @@ use fastrand::Rng;
 use crate::compute::twins::{indices, random_norm, random_tensor, weights};
 use crate::compute::*;
 use crate::models::llama;
+use crate::models::parakeet;
 use crate::models::trial::{self, Size, Thinker};
 
 /// What bounds a piece of work.
@@ -194,9 +195,11 @@ impl<B: Instrument + Peaks> Bench<'_, B> {
         }
         let mut sight = trial::sight(self.device, size, precision)?;
         self.row("sight: one frame", Cost::Latency, |b| drop(sight(b)))?;
+        let mut whisper = trial::hearing(self.device, size, precision)?;
+        self.row("hearing: a 10 s window, and 10 steps", Cost::Latency, |b| drop(whisper(b)))?;
         let (mut hearing, mut voice) =
-            (trial::hearing(self.device, size, precision)?, trial::voice(self.device, size)?);
-        self.row("hearing: a 10 s window, and 10 steps", Cost::Latency, |b| drop(hearing(b)))?;
+            (parakeet::trial::hearing(self.device, size, precision)?, trial::voice(self.device, size)?);
+        self.row("Parakeet: 3 s, and 20 steps", Cost::Latency, |b| drop(hearing(b)))?;
         self.row("talker and code2wav: a first chunk", Cost::Latency, |b| drop(voice(b)))?;
         self.row("a turn: both, with 20 tokens read and 6 written", Cost::Latency, |b| {
             hearing(b);

@@ -1,4 +1,4 @@
-//! Whisper's log-mel spectrogram, equal to `WhisperFeatureExtractor` of transformers.
+//! Mel spectrograms.
 
 use std::f64::consts::TAU;
 use std::sync::Arc;
@@ -8,7 +8,6 @@ use realfft::{RealFftPlanner, RealToComplex};
 use super::MODEL_RATE;
 
 const WINDOW: usize = 400;
-const HOP: usize = 160;
 /// The logarithm of the least power, which silence gets.
 const SILENCE: f32 = -10.0;
 /// The decades kept below the loudest value.
@@ -16,7 +15,7 @@ const RANGE: f32 = 8.0;
 
 pub struct Mel {
     fft: Arc<dyn RealToComplex<f32>>,
-    hann: Vec<f32>,
+    window: Vec<f32>,
     bands: Vec<Band>,
 }
 
@@ -27,19 +26,51 @@ struct Band {
 }
 
 impl Mel {
+    /// The samples in a frame of 10 ms.
+    pub const HOP: usize = 160;
+
+    /// Whisper's.
     pub fn new(bins: usize) -> Self {
+        Self::with_window(
+            bins,
+            (0..WINDOW).map(|n| (0.5 - 0.5 * (TAU * n as f64 / WINDOW as f64).cos()) as f32).collect(),
+        )
+    }
+
+    /// The window is as long as the FFT.
+    pub fn with_window(bins: usize, window: Vec<f32>) -> Self {
         let top = hz_to_mel(f64::from(MODEL_RATE) / 2.0);
         let edge = |index: usize| mel_to_hz(top * index as f64 / (bins + 1) as f64);
+        let spacing = f64::from(MODEL_RATE) / window.len() as f64;
         Self {
-            fft: RealFftPlanner::new().plan_fft_forward(WINDOW),
-            hann: (0..WINDOW).map(|n| (0.5 - 0.5 * (TAU * n as f64 / WINDOW as f64).cos()) as f32).collect(),
-            bands: (0..bins).map(|bin| Band::new(edge(bin), edge(bin + 1), edge(bin + 2))).collect(),
+            fft: RealFftPlanner::new().plan_fft_forward(window.len()),
+            window,
+            bands: (0..bins).map(|bin| Band::new(edge(bin), edge(bin + 1), edge(bin + 2), spacing)).collect(),
         }
     }
 
-    /// The features of 16 kHz `samples`, zero-padded or cut to `frames` frames of 10 ms, as `[frames][bins]`.
+    /// The power in each band, as `[frames][bins]`. The first window starts at position zero.
+    pub fn powers(&self, frames: usize, sample: impl Fn(usize) -> f32) -> Vec<f32> {
+        let mut powers = Vec::with_capacity(frames * self.bands.len());
+        let (mut input, mut spectrum) = (self.fft.make_input_vec(), self.fft.make_output_vec());
+        let mut scratch = self.fft.make_scratch_vec();
+        for frame in 0..frames {
+            for (n, (value, weight)) in input.iter_mut().zip(&self.window).enumerate() {
+                *value = sample(frame * Self::HOP + n) * weight;
+            }
+            self.fft.process_with_scratch(&mut input, &mut spectrum, &mut scratch).expect("the plan sized the buffers");
+            let power = |band: &Band| {
+                band.weights.iter().zip(&spectrum[band.first..]).map(|(w, x)| w * x.norm_sqr()).sum::<f32>()
+            };
+            powers.extend(self.bands.iter().map(power));
+        }
+        powers
+    }
+
+    /// Whisper's features of 16 kHz `samples`, zero-padded or cut to `frames` frames, as `[frames][bins]`. They equal
+    /// those of `WhisperFeatureExtractor` in transformers.
     pub fn compute(&self, samples: &[f32], frames: usize) -> Vec<f32> {
-        let length = frames * HOP;
+        let length = frames * Self::HOP;
         let samples = &samples[..samples.len().min(length)];
         // Windows are centred on their frame, and the padded signal is mirrored at both ends.
         let sample = |position: usize| {
@@ -47,23 +78,10 @@ impl Mel {
             let index = if index < length { index } else { (2 * length - 2).abs_diff(index) };
             samples.get(index).copied().unwrap_or(0.0)
         };
-        let sounding = (samples.len() + WINDOW / 2).div_ceil(HOP);
-
-        let mut features = vec![SILENCE; frames * self.bands.len()];
-        let (mut window, mut spectrum) = (self.fft.make_input_vec(), self.fft.make_output_vec());
-        let mut scratch = self.fft.make_scratch_vec();
-        for (frame, row) in features.chunks_exact_mut(self.bands.len().max(1)).take(sounding).enumerate() {
-            for (n, (value, hann)) in window.iter_mut().zip(&self.hann).enumerate() {
-                *value = sample(frame * HOP + n) * hann;
-            }
-            self.fft
-                .process_with_scratch(&mut window, &mut spectrum, &mut scratch)
-                .expect("the plan sized the buffers");
-            for (value, band) in row.iter_mut().zip(&self.bands) {
-                let power: f32 = band.weights.iter().zip(&spectrum[band.first..]).map(|(w, x)| w * x.norm_sqr()).sum();
-                *value = power.log10().max(SILENCE);
-            }
-        }
+        let sounding = (samples.len() + WINDOW / 2).div_ceil(Self::HOP).min(frames);
+        let mut features = self.powers(sounding, sample);
+        features.iter_mut().for_each(|power| *power = power.log10().max(SILENCE));
+        features.resize(frames * self.bands.len(), SILENCE);
         let floor = features.iter().copied().fold(SILENCE, f32::max) - RANGE;
         for value in &mut features {
             *value = (value.max(floor) + 4.0) / 4.0;
@@ -73,9 +91,8 @@ impl Mel {
 }
 
 impl Band {
-    /// A triangle of unit area between three frequencies.
-    fn new(low: f64, peak: f64, high: f64) -> Self {
-        let spacing = f64::from(MODEL_RATE) / WINDOW as f64;
+    /// A triangle of unit area between three frequencies, over the lines of a spectrum that are `spacing` apart.
+    fn new(low: f64, peak: f64, high: f64, spacing: f64) -> Self {
         let first = (low / spacing).ceil() as usize;
         let weight = |line: usize| {
             let hz = line as f64 * spacing;

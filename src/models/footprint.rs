@@ -42,6 +42,10 @@ impl Footprint {
         Self { cache: self.cache.saturating_add(tokens.saturating_mul(2 * layers * heads * head_dim)), ..self }
     }
 
+    pub fn with_floats(self, count: usize) -> Self {
+        Self { plain: self.plain.saturating_add(count), ..self }
+    }
+
     /// Adds a model that is loaded beside this one.
     pub fn add(&mut self, other: &Self) {
         let Self { int8, full, plain, cache, .. } = self;

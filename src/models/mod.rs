@@ -2,6 +2,7 @@
 
 pub mod architecture;
 pub mod batch;
+mod conformer;
 pub mod embeddings;
 mod encoder;
 pub mod error;
@@ -11,6 +12,7 @@ pub mod hub;
 pub mod llama;
 #[cfg(test)]
 mod on_cuda;
+pub mod parakeet;
 #[cfg(any(test, fuzzing))]
 pub mod parity;
 pub mod qwen3_omni;

@@ -24,6 +24,7 @@ macro_rules! register {
 
 register! {
     super::llama::Entry,
+    super::parakeet::Entry,
     super::qwen3_omni::Entry,
     super::siglip::Entry,
     super::vits::Entry,

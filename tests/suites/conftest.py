@@ -37,10 +37,13 @@ def server():
 
 @pytest.fixture
 def start_server(tmp_path):
-    """Starts a server of its own, with these tables laid over the tiny profile."""
+    """Starts a server of its own, with these tables laid over the tiny profile.
+
+    Unless they say otherwise it hears with Whisper, which starts sooner. The shared server has Parakeet.
+    """
 
     def start(tables, *flags, **options):
-        settings = {}
+        settings = {"hearing.model": "openai/whisper-base"}
         for text in ((ROOT / "configs/tiny.toml").read_text(), tables):
             for table, values in tomllib.loads(text).items():
                 settings |= {f"{table}.{key}": value for key, value in values.items()}

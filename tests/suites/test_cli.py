@@ -107,7 +107,7 @@ def test_a_bad_config_or_model_is_one_line(tmp_path, config, cause):
 
 def test_no_network_and_a_taken_port_are_one_line_each(server, tmp_path):
     nowhere = {"HF_HUB_CACHE": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "NO_PROXY": "*"}
-    assert_one_line(run("serve", "--port", "0", RUST_LOG="warn", **nowhere), "cannot download", "whisper-base")
+    assert_one_line(run("serve", "--port", "0", RUST_LOG="warn", **nowhere), "cannot download", "parakeet")
     assert_one_line(run("serve", "--port", server.address.split(":")[1]), "cannot listen")
 
 

@@ -142,6 +142,15 @@ def test_real_weights_in_f16_stay_in_range_and_agree_with_f32(tmp_path):
         assert {"stage_rows", "store_kv_64", "flash_64"} <= set(largest) and max(largest.values()) < LARGEST_HALF / 2
 
 
+def test_eight_utterances_take_parakeet_the_launches_of_one():
+    assert standin.unit_tests("parakeet::tests::a_batch_on_a_gpu", driver()) == 1
+
+
+@pytest.mark.slow
+def test_parakeets_real_weights_agree_with_transformers():
+    assert standin.unit_tests("parakeet::tests::real_weights", driver()) == 1
+
+
 def test_a_spoken_turn_agrees_with_the_cpu_and_faults_fail_responses(start_server, call, tmp_path, monkeypatch):
     monkeypatch.setattr("caller.PATIENCE", 600)
     settings = "[session]\nmax_reply_tokens = 8\n[hearing]\nmin_window_s = 5\n[sight]\nenabled = false\n"
