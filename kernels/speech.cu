@@ -1,14 +1,69 @@
 // The operations that only the voices have.
 
+DEVICE float snake_of(float x, float frequency, float height) {
+    // The square repeats every half turn. The quick sine is exact enough near zero, and the slow one needs a stack.
+    const float half_turns = x * frequency * 0.318309886f, wave = __sinf((half_turns - rintf(half_turns)) * 3.14159265f);
+    return x + height * wave * wave;
+}
+
 // A thread takes a value. `waves` holds each column's frequency, and then each one's height.
 KERNEL(ROW_THREADS, 1)
 snake(const float* x, int rows, int cols, const float* waves, float* out) {
     const size_t at = static_cast<size_t>(blockIdx.x) * ROW_THREADS + threadIdx.x;
     if (at >= static_cast<size_t>(rows) * cols) return;
     const int col = at % cols;
-    // The square repeats every half turn. The quick sine is exact enough near zero, and the slow one needs a stack.
-    const float half_turns = x[at] * waves[col] * 0.318309886f, wave = __sinf((half_turns - rintf(half_turns)) * 3.14159265f);
-    out[at] = x[at] + waves[cols + col] * wave * wave;
+    out[at] = snake_of(x[at], waves[col], waves[cols + col]);
+}
+
+// Some rows of one sequence, and which runs that sequence is made of.
+struct RowRun {
+    int first_row, rows, sequence, first_run, runs;
+};
+
+// A thread takes one column of a run, and gives its mean and its sum of squared deviations. Values are taken from the
+// first row's, so that a large mean costs no precision.
+KERNEL(ROW_THREADS, 1)
+measure_columns(const float* x, int cols, const RowRun* runs, float* moments) {
+    const int col = blockIdx.y * ROW_THREADS + threadIdx.x, rows = runs[blockIdx.x].rows;
+    if (col >= cols) return;
+    x += static_cast<size_t>(runs[blockIdx.x].first_row) * cols + col;
+    const float first = x[0];
+    float sum = 0.0f, squares = 0.0f;
+#pragma unroll 8
+    for (int row = 0; row < rows; row++) {
+        const float deviation = x[row * cols] - first;
+        sum += deviation, squares += deviation * deviation;
+    }
+    moments += static_cast<size_t>(blockIdx.x) * 2 * cols + col;
+    moments[0] = first + sum / rows, moments[cols] = squares - sum * sum / rows;
+}
+
+// A thread takes one column of a run. With `moments`, it first joins those of its sequence's runs into a norm.
+KERNEL(ROW_THREADS, 1)
+modulate(const float* __restrict__ x, int cols, const RowRun* runs, const float* moments, float epsilon, const float* affine,
+         float leak, const float* waves, float* __restrict__ out) {
+    const int col = blockIdx.y * ROW_THREADS + threadIdx.x;
+    if (col >= cols) return;
+    const RowRun own = runs[blockIdx.x];
+    affine += own.sequence * 2 * cols + col;
+    float factor = affine[0], mean = 0.0f;
+    if (moments) {
+        float count = 0.0f, squares = 0.0f;
+#pragma unroll 4
+        for (int run = own.first_run; run < own.first_run + own.runs; run++) {
+            const float* its = moments + static_cast<size_t>(run) * 2 * cols + col;
+            const float rows = runs[run].rows, gap = its[0] - mean, share = rows / (count + rows);
+            mean += gap * share, squares += its[cols] + gap * gap * count * share, count += rows;
+        }
+        factor *= rsqrtf(fmaxf(squares / count, 0.0f) + epsilon);
+    }
+    const float offset = affine[cols], frequency = waves ? waves[col] : 0.0f, height = waves ? waves[cols + col] : 0.0f;
+    const size_t start = static_cast<size_t>(own.first_row) * cols + col;
+#pragma unroll 8
+    for (int row = 0; row < own.rows; row++) {
+        const float value = (x[start + row * cols] - mean) * factor + offset;
+        out[start + row * cols] = snake_of(fmaxf(value, value * leak), frequency, height);
+    }
 }
 
 // A block takes a row. Each row of `stats` holds the means, and then the logarithms of the deviations.

@@ -182,6 +182,8 @@ pub trait Backend: Sized + Send + 'static {
     /// `x + height * sin(frequency * x)²` (Ziyin et al., <https://arxiv.org/abs/2006.08195>). `waves` has a row of each
     /// column's frequency, and a row of heights.
     fn snake(&mut self, x: &Self::Tensor, waves: &Self::Tensor, out: &mut Self::Tensor);
+    /// Scales and shifts each column of each sequence by that sequence's own amounts. It cannot be part of a graph.
+    fn modulate(&mut self, x: &Self::Tensor, modulation: &Modulation<Self::Tensor>, out: &mut Self::Tensor);
 
     /// Queues a copy of `x` for [`Self::finish_read`], so that one wait covers both it and the rest of the step.
     fn begin_read(&mut self, _x: &Self::Tensor) {}

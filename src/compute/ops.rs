@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use super::Shape;
+
 /// Weights and activations share one scale for each run of this many inputs.
 pub const QUANT_BLOCK: usize = 64;
 
@@ -200,6 +202,39 @@ pub struct Norm<T> {
     /// A layer norm has one, and centres its input. An RMS norm does neither.
     pub bias: Option<T>,
     pub epsilon: f32,
+}
+
+/// With `epsilon`, it is adaptive instance norm (Huang and Belongie, <https://arxiv.org/abs/1703.06868>).
+pub struct Modulation<'a, T> {
+    /// The rows of each sequence: at least one.
+    pub lengths: &'a [usize],
+    /// A row for each sequence: every column's factor, and then every column's offset.
+    pub affine: &'a T,
+    /// Each column is first normalised over its sequence's rows, with this added to its variance.
+    pub epsilon: Option<f32>,
+    /// Multiplies negative results: a leaky ReLU, or none at 1.
+    pub leak: f32,
+    /// Those of a [snake](super::Backend::snake) that comes last.
+    pub waves: Option<&'a T>,
+}
+
+impl<T: Shape> Modulation<'_, T> {
+    const BLOCK_ROWS: usize = 256;
+
+    pub fn fits(&self, x: &T) -> bool {
+        (self.affine.rows(), self.affine.cols()) == (self.lengths.len(), 2 * x.cols())
+            && self.lengths.iter().sum::<usize>() == x.rows()
+            && self.waves.is_none_or(|waves| (waves.rows(), waves.cols()) == (2, x.cols()))
+    }
+
+    /// The runs of rows that are measured apart, each with its sequence. They are counted from the start of that, so no
+    /// sum depends on a sequence's place in a batch.
+    pub fn blocks(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let sequences = self.lengths.iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length)..*end));
+        sequences.enumerate().flat_map(|(sequence, Range { start, end })| {
+            (start..end).step_by(Self::BLOCK_ROWS).map(move |row| (sequence, row..end.min(row + Self::BLOCK_ROWS)))
+        })
+    }
 }
 
 /// As `kernels/experts.cu` has it.

@@ -469,6 +469,29 @@ impl Backend for Reference {
         scalar::sample_gaussians(stats, rows, noise);
     }
 
+    fn modulate(&mut self, x: &HostTensor, modulation: &Modulation<HostTensor>, out: &mut HostTensor) {
+        let (&Modulation { lengths, affine, epsilon, leak, waves }, mut start) = (modulation, 0);
+        let mut plain = HostTensor::default();
+        plain.resize(x.rows(), x.cols());
+        for (sequence, &length) in lengths.iter().enumerate() {
+            for col in 0..x.cols() {
+                let column = Vec::from_iter((start..start + length).map(|row| f64::from(x.row(row)[col])));
+                let mean = column.iter().sum::<f64>() / length as f64;
+                let variance = column.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / length as f64;
+                for (row, value) in (start..).zip(column) {
+                    let value = epsilon.map_or(value, |own| (value - mean) / (variance + f64::from(own)).sqrt());
+                    let value = value as f32 * affine.row(sequence)[col] + affine.row(sequence)[x.cols() + col];
+                    plain.row_mut(row)[col] = if value < 0.0 { value * leak } else { value };
+                }
+            }
+            start += length;
+        }
+        match waves {
+            Some(waves) => self.snake(&plain, waves, out),
+            None => *out = plain,
+        }
+    }
+
     fn snake(&mut self, x: &HostTensor, waves: &HostTensor, out: &mut HostTensor) {
         out.resize(x.rows(), x.cols());
         for (at, (out, value)) in out.iter_mut().zip(&**x).enumerate() {

@@ -7,7 +7,7 @@ use super::*;
 pub type Case<B> = fn(&mut B, &mut Rng) -> Vec<f32>;
 
 /// Each with its name, and how many seeds cover its variety.
-pub fn cases<B: Instrument>() -> [(&'static str, u64, Case<B>); 20] {
+pub fn cases<B: Instrument>() -> [(&'static str, u64, Case<B>); 21] {
     [
         ("convolution", 240, conv),
         ("depthwise convolution", 20, depthwise),
@@ -29,6 +29,7 @@ pub fn cases<B: Instrument>() -> [(&'static str, u64, Case<B>); 20] {
         ("spline", 10, spline),
         ("gaussians", 10, gaussians),
         ("snake", 10, snake),
+        ("adaptive instance norm", 24, modulation),
     ]
 }
 
@@ -428,4 +429,17 @@ fn snake<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     let (x, waves) = (b.tensor(&random(rng, rows * cols, 9.0), cols), random_tensor(b, rng, 2, cols));
     b.snake(&x, &waves, &mut out);
     values(b, &out)
+}
+
+/// Sequences of one block and of several, whose columns may lie far from zero.
+fn modulation<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
+    let lengths = Vec::from_iter((0..rng.usize(1..4)).map(|_| one_of(rng, &[1, 7, 40, 256, 530])));
+    let (cols, epsilon) = (one_of(rng, &[1, 16, 37, 130]), one_of(rng, &[None, Some(0.05), Some(0.05)]));
+    let (mean, mut out) = (one_of(rng, &[0.0, 3.0]), B::Tensor::default());
+    let x = random(rng, lengths.iter().sum::<usize>() * cols, 2.0);
+    let x = b.tensor(&Vec::from_iter(x.iter().map(|value| value + mean)), cols);
+    let (affine, waves) = (random_tensor(b, rng, lengths.len(), 2 * cols), random_tensor(b, rng, 2, cols));
+    let (leak, waves) = (one_of(rng, &[1.0, 0.2]), rng.bool().then_some(&waves));
+    b.modulate(&x, &Modulation { lengths: &lengths, affine: &affine, epsilon, leak, waves }, &mut out);
+    [values(b, &out), vec![1.0]].concat()
 }

@@ -143,16 +143,21 @@ pub fn lstm_cell<S: Simd>(s: S, gates: &[f32], cell: &mut [f32], hidden: &mut [f
 /// `x + height * sin(frequency * x)²`. The square repeats every half turn, so a Taylor series need only reach a
 /// quarter, where it is within 6e-8.
 #[inline(always)]
-pub fn snake<S: Simd>(s: S, x: &[f32], frequencies: &[f32], heights: &[f32], out: &mut [f32]) {
+pub fn snake_vector<S: Simd>(s: S, x: S::V, frequency: S::V, height: S::V) -> S::V {
     use std::f32::consts::{FRAC_1_PI, PI};
+    let half_turns = s.mul(s.mul(x, frequency), s.splat(FRAC_1_PI));
+    let whole = s.sub(s.add(half_turns, s.splat(ROUNDER)), s.splat(ROUNDER));
+    let angle = s.mul(s.sub(half_turns, whole), s.splat(PI));
+    let series = [-1.0 / 39_916_800.0, 1.0 / 362_880.0, -1.0 / 5040.0, 1.0 / 120.0, -1.0 / 6.0, 1.0];
+    let wave = s.mul(angle, polynomial(s, s.mul(angle, angle), series));
+    s.fma(s.mul(wave, wave), height, x)
+}
+
+#[inline(always)]
+pub fn snake<S: Simd>(s: S, x: &[f32], frequencies: &[f32], heights: &[f32], out: &mut [f32]) {
     for (at, out) in (0..).step_by(LANES).zip(out.chunks_mut(LANES)) {
-        let value = load_or(s, &x[at..], 0.0);
-        let half_turns = s.mul(s.mul(value, load_or(s, &frequencies[at..], 0.0)), s.splat(FRAC_1_PI));
-        let whole = s.sub(s.add(half_turns, s.splat(ROUNDER)), s.splat(ROUNDER));
-        let angle = s.mul(s.sub(half_turns, whole), s.splat(PI));
-        let series = [-1.0 / 39_916_800.0, 1.0 / 362_880.0, -1.0 / 5040.0, 1.0 / 120.0, -1.0 / 6.0, 1.0];
-        let wave = s.mul(angle, polynomial(s, s.mul(angle, angle), series));
-        store_into(s, s.fma(s.mul(wave, wave), load_or(s, &heights[at..], 0.0), value), out);
+        let (frequency, height) = (load_or(s, &frequencies[at..], 0.0), load_or(s, &heights[at..], 0.0));
+        store_into(s, snake_vector(s, load_or(s, &x[at..], 0.0), frequency, height), out);
     }
 }
 

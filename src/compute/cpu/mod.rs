@@ -10,6 +10,7 @@ mod kv;
 mod math;
 mod matrix;
 mod memory;
+mod modulate;
 mod norm;
 mod pool;
 mod probes;
@@ -302,6 +303,10 @@ impl Backend for Cpu {
 
     fn sample_gaussians(&mut self, stats: &HostTensor, rows: &Vec<u32>, noise: &mut HostTensor) {
         scalar::sample_gaussians(stats, rows, noise);
+    }
+
+    fn modulate(&mut self, x: &HostTensor, modulation: &Modulation<HostTensor>, out: &mut HostTensor) {
+        modulate::modulate((self.isa, &mut self.pool), x, modulation, out);
     }
 
     fn snake(&mut self, x: &HostTensor, waves: &HostTensor, out: &mut HostTensor) {

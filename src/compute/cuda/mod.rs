@@ -416,6 +416,34 @@ impl Backend for Cuda {
         unsafe { self.stream.launch("sample_gaussians", Grid::of(noise.rows, ROW_THREADS), arguments) }
     }
 
+    fn modulate(&mut self, x: &Tensor, modulation: &Modulation<Tensor>, out: &mut Tensor) {
+        assert!(!self.stream.is_recording && modulation.fits(x));
+        let (blocks, mut first) = (Vec::from_iter(modulation.blocks()), 0);
+        self.words.clear();
+        for own in blocks.chunk_by(|a, b| a.0 == b.0) {
+            for (sequence, rows) in own {
+                self.words.extend([rows.start, rows.len(), *sequence, first, own.len()].map(|word| word as u32));
+            }
+            first += own.len();
+        }
+        self.upload_table();
+        self.prepare(out, x.rows, x.cols, false);
+        let grid = Grid { blocks: [blocks.len(), x.cols.div_ceil(ROW_THREADS), 1], ..Grid::of(1, ROW_THREADS) };
+        let Modulation { affine, epsilon, leak, waves, .. } = *modulation;
+        if epsilon.is_some() {
+            self.stream.reserve(&mut self.small, blocks.len() * 2 * x.cols * size_of::<f32>());
+            let arguments = arguments![&x.buffer, x.cols, &self.table, &self.small];
+            // SAFETY: the blocks are rows of `x`, and each has room for its moments.
+            unsafe { self.stream.launch("measure_columns", grid, arguments) }
+        }
+        let (moments, waves) = (epsilon.map(|_| &self.small), waves.map(|waves| &waves.buffer));
+        let epsilon = epsilon.unwrap_or_default();
+        let arguments =
+            arguments![&x.buffer, x.cols, &self.table, moments, epsilon, &affine.buffer, leak, waves, &out.buffer];
+        // SAFETY: the same, and the other shapes have been checked.
+        unsafe { self.stream.launch("modulate", grid, arguments) }
+    }
+
     fn snake(&mut self, x: &Tensor, waves: &Tensor, out: &mut Tensor) {
         assert_eq!((waves.rows, waves.cols), (2, x.cols));
         let rows = self.prepare(out, x.rows, x.cols, false).min(self.rows_of(x));
