@@ -27,3 +27,13 @@ need_llama_server() {
     command -v micromamba >/dev/null || { echo "please install micromamba, or put llama-server in target/llama-env/bin" >&2; exit 1; }
     micromamba create -q -y -p "$PWD/target/llama-env" -c conda-forge 'llama.cpp=9222=cpu*' >/dev/null
 }
+
+# Kokoro's voices, from their makers' package.
+need_kokoro_voices() {
+    [ -d target/kokoro-voices ] && return
+    need npm npm
+    mkdir -p target/kokoro-js
+    (cd target/kokoro-js && tar -xzf "$(npm pack --silent kokoro-js@1.2.1)" package/voices)
+    mv target/kokoro-js/package/voices target/kokoro-voices
+    rm -r target/kokoro-js
+}

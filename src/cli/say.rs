@@ -14,7 +14,7 @@ pub struct Args {
     /// The WAV file to write
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
-    /// A Piper voice such as en_US-john-medium [default: the config's first]
+    /// A voice of the config's talker.model, such as en_US-john-medium [default: the config's first]
     #[arg(long)]
     voice: Option<String>,
     /// A TOML file of settings

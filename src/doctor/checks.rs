@@ -5,9 +5,8 @@ use fastrand::Rng;
 
 use crate::compute::twins::{cases, distance};
 use crate::compute::{Backend, Cuda, Instrument, Precision, Reference};
-use crate::models::parakeet;
-use crate::models::qwen3_omni;
 use crate::models::trial::{self, Size, Trial};
+use crate::models::{kokoro, parakeet, qwen3_omni};
 
 /// Rounding adds up over a model's layers. On a CPU the last bit also decides how a key is rounded to f16.
 const MODEL_TOLERANCE: f32 = 1e-2;
@@ -21,7 +20,7 @@ pub struct Findings {
 
 type Model<B> = fn(&mut B) -> Result<Trial<B>>;
 
-fn models<B: Backend>() -> [(&'static str, Model<B>); 9] {
+fn models<B: Backend>() -> [(&'static str, Model<B>); 10] {
     [
         ("Whisper", |b| trial::hearing(b, Size::Tiny, Precision::F32)),
         ("Parakeet", |b| parakeet::trial::hearing(b, Size::Tiny, Precision::F32)),
@@ -32,6 +31,7 @@ fn models<B: Backend>() -> [(&'static str, Model<B>); 9] {
         ("Qwen3-Omni", |b| qwen3_omni::trial::omni(b, Precision::F32)),
         ("Qwen3-Omni in int8", |b| qwen3_omni::trial::omni(b, Precision::Int8)),
         ("VITS", |b| trial::voice(b, Size::Tiny)),
+        ("Kokoro", kokoro::untrained::trial),
     ]
 }
 

@@ -9,18 +9,19 @@ use anyhow::{Context, Result, ensure};
 use super::devices::{Machine, cpu_devices};
 use crate::compute::{Backend, Cpu, PAGE_TOKENS, PageTable, Pages, Samples, SamplingParams};
 use crate::config::Config;
-use crate::models::architecture::{Host, Part, precision};
+use crate::models::architecture::{Host, Part};
 use crate::models::batch::{self, Limits, Model};
 use crate::models::hub::Checkpoint;
 use crate::models::registry::Component;
-use crate::models::roles::{Decoder, Delivery, Speech, Talker, Text};
+use crate::models::roles::{Decoder, Delivery, Speech, Talker, TalkerOptions, Text, Vocoder, Voice};
 use crate::models::tokens::TokenBatch;
-use crate::models::vits::{self, TalkerOptions};
+
+type Synthesiser = Box<dyn FnMut(&mut Cpu, TalkerOptions, Vec<Text>) -> Result<Vec<Speech>> + Send>;
 
 pub struct Narrator {
     device: Cpu,
-    talker: vits::Talker<Cpu>,
-    vocoder: vits::Vocoder<Cpu>,
+    voices: Vec<Voice>,
+    synthesiser: Option<Synthesiser>,
     random: fastrand::Rng,
 }
 
@@ -35,28 +36,24 @@ impl Narrator {
     pub fn load(config: &Config, seed: u64) -> Result<Self> {
         ensure!(
             config.talker.model != config.thinker.model,
-            "only Piper's voices speak without a server, and talker.model names the thinker"
+            "only Piper's and Kokoro's voices speak without a server, and talker.model names the thinker"
         );
-        let mut device = cpu_devices(&config.compute)?.swap_remove(0);
-        let (checkpoint, precision) =
-            (Checkpoint::open(&config.talker.model)?, precision(&config.compute).at_least_int16());
-        let voices = vits::load_voices(&mut device, &checkpoint, &config.talker.voices, precision)?;
-        let (talker, vocoder) =
-            (vits::Talker::new(Arc::clone(&voices), &config.talker), vits::Vocoder::new(voices, &config.code2wav));
-        Ok(Self { device, talker, vocoder, random: fastrand::Rng::with_seed(seed) })
+        let (device, random) = (cpu_devices(&config.compute)?.swap_remove(0), fastrand::Rng::with_seed(seed));
+        let mut narrator = Self { device, voices: Vec::new(), synthesiser: None, random };
+        Component::open(Part::Synthesiser, config)?.load(&mut narrator)?;
+        Ok(narrator)
     }
 
     /// Cuts the text into clauses as a reply is cut, unless it is to be said as one. Voices are taken in turn.
     pub fn say(&mut self, text: &str, voice: usize, is_one_clause: bool) -> Result<Narration> {
-        let voices = self.talker.voices();
+        let (voices, synthesiser) = (&self.voices, self.synthesiser.as_mut().context("no voice is loaded")?);
         let delivery = Delivery { voice: voice % voices.len(), speed: 1.0 };
-        self.talker.options = TalkerOptions { seed: Some(self.random.u64(..)), is_one_clause, keeps_silence: true };
+        let options = TalkerOptions { seed: Some(self.random.u64(..)), is_one_clause, keeps_silence: true };
         let text = vec![Text::Start(delivery, Arc::default()), Text::Piece(text.into()), Text::End];
-        let codes = run_alone(&self.talker, &mut self.device, text)?;
         let mut narration =
             Narration { samples: Vec::new(), sample_rate: voices[delivery.voice].sample_rate, words: Vec::new() };
         let mut offset = 0;
-        for speech in run_alone(&self.vocoder, &mut self.device, codes)? {
+        for speech in synthesiser(&mut self.device, options, text)? {
             match speech {
                 Speech::Clause(clause) => {
                     let start = narration.samples.len();
@@ -69,6 +66,22 @@ impl Narrator {
             }
         }
         Ok(narration)
+    }
+}
+
+impl Host<Cpu> for Narrator {
+    fn synthesiser<T: Talker<Cpu>, V: Vocoder<Cpu, Input = T::Output>>(
+        &mut self,
+        mut load: impl FnMut(&mut Cpu) -> Result<(T, V)>,
+    ) -> Result<()> {
+        let (mut talker, vocoder) = load(&mut self.device)?;
+        self.voices = talker.voices();
+        self.synthesiser = Some(Box::new(move |device, options, text| {
+            talker.set_options(options);
+            let codes = run_alone(&talker, device, text)?;
+            run_alone(&vocoder, device, codes)
+        }));
+        Ok(())
     }
 }
 

@@ -9,9 +9,11 @@ pub mod error;
 pub mod files;
 pub mod footprint;
 pub mod hub;
+pub mod kokoro;
 pub mod llama;
 #[cfg(test)]
 mod on_cuda;
+mod onnx;
 pub mod parakeet;
 #[cfg(any(test, fuzzing))]
 pub mod parity;
@@ -25,6 +27,7 @@ mod stand_in;
 mod tokenizer;
 pub mod tokens;
 pub mod trial;
+mod tts;
 pub mod vad;
 pub mod vits;
 mod weight_cache;

@@ -23,6 +23,7 @@ macro_rules! register {
 }
 
 register! {
+    super::kokoro::Entry,
     super::llama::Entry,
     super::parakeet::Entry,
     super::qwen3_omni::Entry,

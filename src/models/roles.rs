@@ -49,6 +49,20 @@ pub type HiddenStates = Vec<(usize, Arc<[f32]>)>;
 /// A reply's text to codes, in whatever form its vocoder takes them.
 pub trait Talker<B: Backend>: Model<B, Input = Text> {
     fn voices(&self) -> Vec<Voice>;
+
+    /// A talker that reads its thinker's states has no use for them.
+    fn set_options(&mut self, _options: TalkerOptions) {}
+}
+
+/// For speech that is recorded. The defaults are those of a live reply.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TalkerOptions {
+    /// Makes the same text sound the same each time.
+    pub seed: Option<u64>,
+    /// Each piece of text is said as one clause.
+    pub is_one_clause: bool,
+    /// The silence that a Piper voice makes before its first word is left in.
+    pub keeps_silence: bool,
 }
 
 /// A talker's codes to sound and the times of its words.

@@ -4,8 +4,8 @@ use anyhow::{Result, ensure};
 
 use super::Scratch;
 use super::graph::{Graph, MEAN, SCALE};
-use super::layer::{Layer, spread_inputs, spread_outputs};
 use crate::compute::{Activation, Backend, Merge, Norm, Precision};
+use crate::models::tts::layer::{Layer, spread_inputs, spread_outputs};
 
 const SPLINE_BOUND: f32 = 5.0;
 

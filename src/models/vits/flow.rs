@@ -4,8 +4,8 @@ use anyhow::{Result, ensure};
 
 use super::Scratch;
 use super::graph::Graph;
-use super::layer::{Layer, spread_inputs, spread_outputs};
 use crate::compute::{Activation, Backend, Merge, Precision};
+use crate::models::tts::layer::{Layer, spread_inputs, spread_outputs};
 
 /// Subtracts from one half of the channels what a WaveNet makes of the other half.
 pub struct Coupling<B: Backend> {

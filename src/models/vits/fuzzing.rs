@@ -28,7 +28,7 @@ fn load(cpu: &mut Cpu, mut graph: Graph) -> anyhow::Result<Vits<Cpu>> {
 }
 
 pub fn onnx(bytes: &[u8]) {
-    let Some(changes) = super::onnx::parse(bytes) else { return };
+    let Some(changes) = crate::models::onnx::parse(bytes).map(super::onnx::layers) else { return };
     let (mut graph, cpu) = (VOICE.clone(), &mut Cpu::new(1, "auto").unwrap());
     for (name, mut tensor) in changes.tensors {
         let size = tensor.shape.iter().fold(1_usize, |size, &dim| size.saturating_mul(dim));

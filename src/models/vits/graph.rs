@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::compute::{Backend, Norm, Weights};
 use crate::models::files::conv_weights;
+use crate::models::tts::layer::Convolution;
 
 /// The last step of the duration predictor takes off a mean, and scales.
 pub const MEAN: &str = "dp.flows.0.m";
@@ -22,12 +23,6 @@ pub struct Graph {
 pub struct Tensor {
     pub shape: Vec<usize>,
     pub values: Vec<f32>,
-}
-
-/// A layer's weights, and the spacing of its taps.
-pub struct Convolution {
-    pub weights: Weights,
-    pub dilation: usize,
 }
 
 impl Graph {

@@ -9,8 +9,8 @@ use anyhow::{Result, ensure};
 
 use super::Scratch;
 use super::graph::Graph;
-use super::layer::Layer;
 use crate::compute::{Activation, Backend, ConvSpan, Merge, Precision, Shape, Weights};
+use crate::models::tts::layer::{Layer, upsampling};
 
 const LEAK: f32 = 0.1;
 const FINAL_LEAK: f32 = 0.01;
@@ -71,7 +71,7 @@ impl<B: Backend> HifiGan<B> {
         let average = |weights: &mut Weights| weights.values.iter_mut().for_each(|value| *value /= blocks as f32);
         let (mut stages, mut hop) = (Vec::new(), 1);
         for index in 0..count {
-            let (mut up, stride) = upsampling(graph, &format!("dec.ups.{index}"), channels)?;
+            let (mut up, stride) = load_upsampling(graph, &format!("dec.ups.{index}"), channels)?;
             hop *= stride;
             ensure!(hop <= MAX_HOP, "its decoder makes more than {MAX_HOP} samples of a frame");
             if index > 0 {
@@ -243,20 +243,12 @@ fn convolve<B: Backend>(
     layer.apply_to_spans(b, x, &spans, leak, out, merge);
 }
 
-fn upsampling(graph: &Graph, layer: &str, inputs: usize) -> Result<(Weights, usize)> {
+fn load_upsampling(graph: &Graph, layer: &str, inputs: usize) -> Result<(Weights, usize)> {
     let (kernel, [found, channels, size]) = graph.weight(layer)?;
     let stride = graph.spacing(layer, "strides")?;
     let fits = found == inputs && size.is_multiple_of(stride) && (size - stride).is_multiple_of(2);
     ensure!(fits, "{layer} does not fit the layers around it");
-    let taps = size / stride;
-    let mut values = Vec::with_capacity(kernel.len());
-    for (phase, channel) in (0..stride).flat_map(|phase| (0..channels).map(move |channel| (phase, channel))) {
-        for age in (0..taps).rev() {
-            values.extend((0..inputs).map(|input| kernel[(input * channels + channel) * size + phase + age * stride]));
-        }
-    }
-    let bias = graph.bias(layer, channels)?.map(|bias| bias.repeat(stride));
-    Ok((Weights { values, bias, inputs, taps, activation: Activation::None }, stride))
+    Ok((upsampling(&kernel, graph.bias(layer, channels)?, [inputs, channels], stride), stride))
 }
 
 fn load_block<B: Backend>(

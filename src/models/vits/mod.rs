@@ -10,7 +10,6 @@ mod flow;
 pub mod fuzzing;
 mod graph;
 mod hifigan;
-mod layer;
 mod onnx;
 mod synthesis;
 mod talker;
@@ -21,13 +20,11 @@ mod untrained;
 mod vocoder;
 mod voices;
 
-use std::collections::HashMap;
-
 use anyhow::{Result, ensure};
 use derive_where::derive_where;
 
 use super::hub::Checkpoint;
-use super::roles::Clause;
+use super::tts::{self, SelfAttention};
 use crate::compute::{Backend, Precision};
 use card::Card;
 pub use card::{Files, public_name};
@@ -36,10 +33,10 @@ pub use entry::Entry;
 use flow::Coupling;
 use graph::Graph;
 use hifigan::HifiGan;
-pub use talker::{Talker, TalkerOptions};
+use talker::Talker;
 use text::TextEncoder;
-pub use vocoder::Vocoder;
-pub use voices::{Voices, load_voices};
+use vocoder::Vocoder;
+use voices::{Voices, load_voices};
 
 /// About 10 ms on two cores. On a shared device a step takes no more, unless one layer or one chunk does.
 const SHARED_STEP_FLOPS: usize = 2_000_000_000;
@@ -52,16 +49,7 @@ pub struct Vits<B: Backend> {
     hifigan: HifiGan<B>,
 }
 
-/// What the talker makes of a clause.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Codes {
-    pub clause: Clause,
-    /// Empty if nothing in it can be spoken.
-    frames: Vec<f32>,
-    voice: usize,
-    /// The silence from here to the next sound is cut off, and that sound's chunk is a short one.
-    opens_reply: bool,
-}
+type Codes = tts::Codes<Vec<f32>>;
 
 /// One worker's memory. It holds nothing from one step to the next.
 #[derive_where(Default)]
@@ -70,8 +58,7 @@ pub struct Scratch<B: Backend> {
     x: B::Tensor,
     tensors: [B::Tensor; 6],
     indices: B::Indices,
-    batch: B::Batch,
-    caches: HashMap<[usize; 2], text::Cache<B>>,
+    attention: SelfAttention<B>,
     /// Rows on their way to or from the device.
     host: Vec<f32>,
 }
@@ -90,7 +77,7 @@ impl<B: Backend> Vits<B> {
     /// `#` and a speaker's name or number may follow.
     pub fn load(b: &mut B, checkpoint: &Checkpoint, voice: &str, precision: Precision) -> Result<Self> {
         let Files { card, weights, speaker } = Files::find(checkpoint, voice)?;
-        let mut graph = onnx::read(&weights)?;
+        let mut graph = onnx::layers(super::onnx::read(&weights)?);
         graph.speak_as(speaker)?;
         Self::new(b, card, &graph, precision)
     }

@@ -7,21 +7,13 @@ use std::ops::Range;
 use super::card::InferenceCard;
 use super::{Scratch, Vits};
 use crate::compute::Backend;
+use crate::models::tts::{Manner, gaussians};
 
 /// About a second. No sound of speech is longer, and it bounds the work that a broken voice can ask for.
 const MAX_SYMBOL_FRAMES: f32 = 100.0;
 /// Noise for the frames is drawn before their number is known: this many for each id, and some more for a pause.
 const LIKELY_ID_FRAMES: usize = 3;
 const LIKELY_PAUSE_FRAMES: usize = 48;
-
-/// How to say something.
-#[derive(Clone, Copy)]
-pub struct Manner {
-    pub speed: f32,
-    /// Scales the voice's own randomness.
-    pub noise: f32,
-    pub seed: u64,
-}
 
 /// What a clause goes through next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -214,14 +206,4 @@ fn hand_back<B: Backend>(b: &mut B, clauses: &mut [&mut Synthesis], width: usize
         (own, rest) = rest.split_at(clause.rows() * width);
         own.clone_into(&mut clause.values);
     }
-}
-
-/// By the Box-Muller transform.
-fn gaussians(random: &mut fastrand::Rng, count: usize, deviation: f32) -> impl Iterator<Item = f32> {
-    let pair = move || {
-        let radius = deviation * (-2.0 * (1.0 - random.f32()).ln()).sqrt();
-        let (sin, cos) = (std::f32::consts::TAU * random.f32()).sin_cos();
-        [radius * sin, radius * cos]
-    };
-    std::iter::repeat_with(pair).flatten().take(count)
 }

@@ -4,11 +4,12 @@ use std::ops::Range;
 use std::path::Path;
 
 use super::hifigan::Chunk;
-use super::synthesis::{Manner, Synthesis};
+use super::synthesis::Synthesis;
 use super::*;
 use crate::compute::Cpu;
 use crate::media::read_audio;
 use crate::models::parity::{cpu, cuda, fixture, recorded};
+use crate::models::tts::Manner;
 
 const PLAIN: Manner = Manner { speed: 1.0, noise: 0.0, seed: 0 };
 

@@ -6,10 +6,8 @@ use anyhow::{Result, ensure};
 
 use super::Scratch;
 use super::graph::Graph;
-use super::layer::Layer;
-use crate::compute::{
-    Activation, Attention, Backend, KvShape, Layout, Merge, Norm, PAGE_TOKENS, PageTable, Pages, Precision,
-};
+use crate::compute::{Activation, Backend, KvShape, Merge, Norm, Precision};
+use crate::models::tts::layer::Layer;
 
 pub struct TextEncoder<B: Backend> {
     pub symbols: usize,
@@ -17,15 +15,9 @@ pub struct TextEncoder<B: Backend> {
     /// The channels of a frame.
     pub latent: usize,
     embeddings: B::Tensor,
-    kv_shape: KvShape,
+    pub kv_shape: KvShape,
     blocks: Vec<Block<B>>,
     stats: Layer<B>,
-}
-
-/// The keys and values of one layer, for the clauses of one pass.
-pub struct Cache<B: Backend> {
-    kv: B::Kv,
-    pages: usize,
 }
 
 struct Block<B: Backend> {
@@ -68,19 +60,6 @@ impl<B: Backend> TextEncoder<B> {
         self.blocks.first().map_or(0, |block| block.qkv.flops + block.out.flops + block.up.flops + block.down.flops)
     }
 
-    /// Voices with the same heads share a cache.
-    fn cache_key(&self) -> [usize; 2] {
-        [self.kv_shape.heads, self.kv_shape.head_dim]
-    }
-
-    /// Grows its cache, if that has room for fewer ids than these.
-    pub fn reserve(&self, b: &mut B, ids: usize, s: &mut Scratch<B>) {
-        let pages = ids.div_ceil(PAGE_TOKENS).next_power_of_two();
-        if s.caches.get(&self.cache_key()).is_none_or(|cache| cache.pages < pages) {
-            s.caches.insert(self.cache_key(), Cache { kv: b.kv(self.kv_shape, pages), pages });
-        }
-    }
-
     pub fn embed(&self, b: &mut B, ids: &[u32], s: &mut Scratch<B>) {
         b.write_indices(ids, &mut s.indices);
         b.gather(&self.embeddings, &s.indices, &mut s.x, false);
@@ -88,23 +67,11 @@ impl<B: Backend> TextEncoder<B> {
 
     /// Passes the hidden states in `s.x`, those of clauses with these `lengths`, through some of its layers.
     pub fn encode(&self, b: &mut B, lengths: &[usize], layers: Range<usize>, s: &mut Scratch<B>) {
-        let page_count: usize = lengths.iter().map(|length| length.div_ceil(PAGE_TOKENS)).sum();
-        let (mut pages, mut layout) = (Pages::new(page_count), Layout::default());
-        for &length in lengths {
-            let mut table = PageTable::default();
-            pages.extend(&mut table, length, |_, _| {}).expect("the pages were counted");
-            layout.push(length, &table);
-        }
-        b.write_batch(&layout, &mut s.batch);
-        self.reserve(b, page_count * PAGE_TOKENS, s);
-        let kv = &mut s.caches.get_mut(&self.cache_key()).expect("the cache was reserved").kv;
-        let (x, batch, [wide, narrow, ..]) = (&mut s.x, &s.batch, &mut s.tensors);
+        s.attention.lay_out(b, self.kv_shape, lengths);
+        let (x, [wide, narrow, ..]) = (&mut s.x, &mut s.tensors);
         for block in &self.blocks[layers] {
             block.qkv.apply(b, x, lengths, wide, Merge::SET);
-            b.store_kv(wide, None, batch, kv, 0);
-            let relative = Some((&block.relative[0], &block.relative[1]));
-            let attention = Attention { layer: 0, heads: self.kv_shape.heads, causal: false, relative };
-            b.attend(wide, &attention, batch, kv, narrow);
+            s.attention.attend(b, self.kv_shape, wide, Some((&block.relative[0], &block.relative[1])), narrow);
             block.out.apply(b, narrow, lengths, wide, Merge::plus(x));
             b.norm(wide, &block.norms[0], Activation::None, x, false);
             block.up.apply(b, x, lengths, wide, Merge::SET);

@@ -5,10 +5,11 @@ use anyhow::Result;
 use super::card::{AudioCard, Card, EspeakCard, InferenceCard};
 use super::graph::{Graph, MEAN, SCALE};
 use super::hifigan::Chunk;
-use super::synthesis::{Manner, Phase, Synthesis};
+use super::synthesis::{Phase, Synthesis};
 use super::{Scratch, Vits};
 use crate::compute::{Backend, Precision};
 use crate::models::files::random_values;
+use crate::models::tts::Manner;
 
 /// Every symbol lasts between two and three frames, so that rounding cannot change a clause's length.
 const DURATION_SCALE: f32 = 0.01;

@@ -9,7 +9,7 @@ use crate::compute::Instrument;
 use crate::config;
 use crate::models::batch::{Batch, Limits, Model, Sequence, Status, run};
 use crate::models::parity::assert_batches;
-use crate::models::roles::{Delivery, Speech, Talker as _, Text, WordMark};
+use crate::models::roles::{Clause, Delivery, Speech, Talker as _, Text, WordMark};
 
 const WHOLE: Limits = Limits { batch: 8, is_shared: false };
 const SHARED: Limits = Limits { batch: 8, is_shared: true };
@@ -230,45 +230,4 @@ fn a_reply_is_unchanged_by_a_neighbour_that_joins_late_and_is_closed_midway() {
         talker.step(cpu, Batch { ready, limits: WHOLE }, scratch);
     }
     assert!(own.outputs == expected && trips == 2 * expected.len());
-}
-// TEMP
-#[test]
-fn temp_timing() {
-    let cpu = &mut Cpu::new(1, "auto").unwrap();
-    let (talker, vocoder) = real(cpu, &["en_US-ljspeech-medium"]);
-    let (a, c) = (&mut talker.memory(cpu, SHARED), &mut vocoder.memory(cpu, SHARED));
-    for text in
-        ["Sure,", "The capital of France,", "It stands on a river that runs through the middle of the old city."]
-    {
-        let mut best: Vec<Duration> = vec![Duration::MAX; 30];
-        let mut n = 0;
-        for _ in 0..12 {
-            let (t, v) = (&mut Sequence::default(), &mut Sequence::default());
-            let mut times = Vec::new();
-            let mut began = std::time::Instant::now();
-            let mut lap = || times.push(std::mem::replace(&mut began, std::time::Instant::now()).elapsed());
-            [start(0, 1.0), Text::Piece(text.into()), Text::End].into_iter().for_each(|i| talker.push(t, i));
-            talker.prepare(t);
-            lap();
-            while t.outputs.is_empty() {
-                assert_eq!(talker.status(&t.state), Status::Ready);
-                talker.step(cpu, Batch { ready: vec![t], limits: SHARED }, a);
-                lap();
-            }
-            vocoder.push(v, t.outputs.remove(0));
-            vocoder.step(cpu, Batch { ready: vec![v], limits: SHARED }, c);
-            lap();
-            n = times.len();
-            best.iter_mut().zip(times).for_each(|(b, t)| *b = t.min(*b));
-        }
-        println!("{text}: {:.2?}", &best[..n]);
-    }
-    let vits = load(cpu, "en_US-ljspeech-medium");
-    println!(
-        "{:?} {:?} {:?} {}",
-        vits.work_left(super::super::synthesis::Phase::Encoder(0)),
-        vits.work_left(super::super::synthesis::Phase::Durations),
-        vits.work_left(super::super::synthesis::Phase::Flow(0)),
-        vits.hifigan.frame_flops()
-    );
 }

@@ -1,7 +1,13 @@
-//! A convolution on the device, and the rearrangements that fold VITS's splits and flips into weights.
+//! A convolution on the device, and the rearrangements that fold splits, flips and joins into weights.
 
-use super::graph::Convolution;
+use super::stacked;
 use crate::compute::{Activation, Backend, Conv, ConvSpan, Merge, Precision, Weights};
+
+/// A layer's weights, and the spacing of its taps.
+pub struct Convolution {
+    pub weights: Weights,
+    pub dilation: usize,
+}
 
 pub struct Layer<B: Backend> {
     pub matrix: B::Matrix,
@@ -32,7 +38,7 @@ impl<B: Backend> Layer<B> {
         if self.taps == 1 {
             return b.linear(x, &self.matrix, out, merge);
         }
-        let rows = lengths.iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length)..*end));
+        let rows = stacked(lengths.iter().copied());
         let spans: Vec<_> = rows.map(|rows| ConvSpan::same(rows, self.taps, self.dilation)).collect();
         self.apply_to_spans(b, x, &spans, 1.0, out, merge);
     }
@@ -71,4 +77,17 @@ pub fn spread_outputs(weights: &Weights, width: usize, source: impl Fn(usize) ->
     };
     let bias = weights.bias.as_ref().map(|bias| spread(bias, 1));
     Weights { values: spread(&weights.values, weights.inputs * weights.taps), bias, ..weights.clone() }
+}
+
+/// A transposed convolution, as an ordinary one that writes `stride` rows side by side. The size of its `kernel` is a
+/// multiple of that.
+pub fn upsampling(kernel: &[f32], bias: Option<Vec<f32>>, [inputs, channels]: [usize; 2], stride: usize) -> Weights {
+    let size = kernel.len() / (inputs * channels);
+    let (taps, mut values) = (size / stride, Vec::with_capacity(kernel.len()));
+    for (phase, channel) in (0..stride).flat_map(|phase| (0..channels).map(move |channel| (phase, channel))) {
+        for age in (0..taps).rev() {
+            values.extend((0..inputs).map(|input| kernel[(input * channels + channel) * size + phase + age * stride]));
+        }
+    }
+    Weights { values, bias: bias.map(|bias| bias.repeat(stride)), inputs, taps, activation: Activation::None }
 }
