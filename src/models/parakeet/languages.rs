@@ -34,23 +34,29 @@ fn model(code: &str) -> Option<Lang> {
     LANGUAGES.iter().find(|(own, _)| *own == code)?.1
 }
 
-/// The one of `allowed` that a text is in. It is `likely`, if that is among them, unless another is well ahead.
-pub fn detect<'a>(text: &str, allowed: &'a [String], likely: &str) -> Option<&'a str> {
-    let find = |is_wanted: &dyn Fn(&str) -> bool| allowed.iter().map(String::as_str).find(|code| is_wanted(code));
-    let is_ahead = |best: &Lang| {
-        let pair = Detector::with_allowlist([*best].into_iter().chain(model(likely)).collect());
-        find(&|code| code == likely).is_none() || pair.detect(text).is_some_and(|info| info.confidence() >= LEAD)
-    };
-    let best = detector(allowed).detect_lang(text).filter(is_ahead);
-    find(&|code| best.is_some() && model(code) == best).or(find(&|code| code == likely)).or(find(&|_| true))
+/// The one of `allowed` that a text is most like. On a few words that is often wrong.
+pub fn likeliest<'a>(text: &str, allowed: &'a [String]) -> Option<&'a String> {
+    rank(text, allowed).map(|(code, _)| code)
 }
 
 /// The same, only if it is well ahead of all the others. That takes a long sentence, or a script of its own.
-pub fn clear_language<'a>(text: &str, allowed: &'a [String]) -> Option<&'a str> {
-    let best = detector(allowed).detect(text).filter(Info::is_reliable)?.lang();
-    allowed.iter().map(String::as_str).find(|code| model(code) == Some(best))
+pub fn clear_language<'a>(text: &str, allowed: &'a [String]) -> Option<&'a String> {
+    rank(text, allowed).filter(|(_, info)| info.is_reliable()).map(|(code, _)| code)
 }
 
-fn detector(codes: &[String]) -> Detector {
-    Detector::with_allowlist(codes.iter().filter_map(|code| model(code)).collect())
+/// `likely`, if that is allowed, unless another is well ahead of it.
+pub fn detect<'a>(text: &str, allowed: &'a [String], likely: &str) -> Option<&'a String> {
+    let likely = allowed.iter().find(|code| *code == likely);
+    let beats = |best: &String, other: &String| {
+        rank(text, &[best.clone(), other.clone()]).is_some_and(|(_, info)| info.confidence() >= LEAD)
+    };
+    likeliest(text, allowed)
+        .filter(|best| likely.is_none_or(|likely| beats(best, likely)))
+        .or(likely)
+        .or(allowed.first())
+}
+
+fn rank<'a>(text: &str, allowed: &'a [String]) -> Option<(&'a String, Info)> {
+    let info = Detector::with_allowlist(allowed.iter().filter_map(|code| model(code)).collect()).detect(text)?;
+    Some((allowed.iter().find(|code| model(code) == Some(info.lang()))?, info))
 }

@@ -9,6 +9,8 @@ use crate::models::segments::SECOND;
 
 /// Parakeet's mean log-probability for a word is below this in languages that it does not know, and seldom otherwise.
 const DOUBTED: f32 = -0.3;
+/// The same, for words that do not look like their language either.
+const DOUBTED_IF_ODD: f32 = -0.12;
 /// Shorter sound that gave no words is taken for noise.
 const SHORTEST_UNHEARD: usize = 3 * SECOND / 2;
 /// Whisper names the language from this much.
@@ -49,9 +51,11 @@ impl Routes {
     }
 
     pub fn after_parakeet(&self, utterance: &Utterance, heard: Transcript) -> Route {
+        let is_odd = languages::likeliest(&heard.text, &self.parakeet) != Some(&heard.language);
+        let least = if is_odd { DOUBTED_IF_ODD } else { DOUBTED };
         let is_doubted = match heard.words.len() {
             0 => utterance.samples.len() >= SHORTEST_UNHEARD,
-            count => heard.words.iter().map(|word| word.log_prob).sum::<f32>() < DOUBTED * count as f32,
+            count => heard.words.iter().map(|word| word.log_prob).sum::<f32>() < least * count as f32,
         };
         let clear = languages::clear_language(&heard.text, &self.parakeet).filter(|_| heard.words.len() >= 3);
         let allowed = if utterance.language.is_some() { utterance.language.as_slice() } else { &utterance.languages };

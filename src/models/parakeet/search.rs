@@ -19,6 +19,7 @@ pub struct Emission {
     pub token: u32,
     pub frame: usize,
     pub duration: usize,
+    /// That of the likeliest token in its place, since a hint that changes a spelling is no doubt about the sound.
     pub log_prob: f32,
 }
 
@@ -90,7 +91,9 @@ impl Search {
             let others = own.scored[durations.len()..].iter().copied().zip(others.iter().copied());
             let near = others.filter(|&(token, log_prob)| token != best.0 && log_prob > best.1 - 2.0 * MARGIN);
             for (token, log_prob) in [best].into_iter().chain(near) {
-                let mut child = own.after(rules, Emission { token, frame: own.frame, duration, log_prob }, &state);
+                let mut child =
+                    own.after(rules, Emission { token, frame: own.frame, duration, log_prob: best.1 }, &state);
+                child.log_prob += log_prob;
                 if child.frame >= length {
                     child.matched = phrases.advance(&child.matched, "");
                 }
@@ -142,7 +145,7 @@ impl Hypothesis {
 
     /// `state` is the one that follows its own last token.
     fn after(&self, Rules { vocabulary, phrases }: Rules, emission: Emission, state: &LstmState) -> Self {
-        let mut child = Self { log_prob: self.log_prob + emission.log_prob, ..self.clone() };
+        let mut child = self.clone();
         let here = self.emissions.iter().rev().take_while(|earlier| earlier.frame == self.frame).count();
         let must_move = emission.token == vocabulary.blank || here + 1 >= vocabulary.max_symbols;
         child.frame += emission.duration.max(must_move.into());

@@ -136,7 +136,7 @@ fn the_likely_language_stands_unless_the_text_is_well_against_it() {
         ("¿Cuál es la capital de Francia?", "de", "es"),
         ("What is the capital of France?", "zh", "en"),
     ] {
-        assert_eq!(languages::detect(text, &all, likely), Some(expected), "{text}");
+        assert_eq!(languages::detect(text, &all, likely).unwrap(), expected, "{text}");
     }
 }
 
@@ -184,6 +184,8 @@ fn whisper_is_asked_only_where_parakeet_cannot_serve() {
         (asked("", "", "de"), heard("Wie spät ist es?", "de", -0.1), "done de"),
         (asked("", "", ""), heard("Как дела?", "bg", -0.1), "which of ru uk"),
         (asked("", "", ""), heard("Hum night toi no it can now.", "en", -1.0), "which of en de es ru uk zh ja"),
+        (asked("", "", ""), heard("Kyo no to kyo no tenki wadodiska", "en", -0.2), "which of en de es ru uk zh ja"),
+        (asked("", "", ""), heard(english, "en", -0.2), "done en"),
         (asked("", "en ja", ""), heard("", "en", 0.0), "which of en ja"),
         (asked("en", "", ""), heard("Hum night toi", "en", -1.0), "done en"),
         (asked("de", "", ""), heard(english, "de", -0.1), "whisper de"),

@@ -92,7 +92,7 @@ impl Transcription {
 
     pub fn finish(self) -> Transcript {
         let text = String::from_iter(self.words.iter().map(|word| word.text.as_str())).trim().to_owned();
-        let language = languages::detect(&text, &self.languages, self.likely()).unwrap_or_default().into();
+        let language = languages::detect(&text, &self.languages, self.likely()).cloned().unwrap_or_default();
         Transcript { text, language, confidence: self.confidence.unwrap_or(0.0), words: self.words, sounds: Vec::new() }
     }
 
