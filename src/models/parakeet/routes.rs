@@ -61,8 +61,8 @@ impl Routes {
         let allowed = if utterance.language.is_some() { utterance.language.as_slice() } else { &utterance.languages };
         let has_strayed = clear.is_some_and(|code| !allowed.is_empty() && !allowed.iter().any(|own| own == code));
         if let [language] = allowed {
-            // English has its lead-in.
-            let may_have_strayed = is_doubted && (1..=2).contains(&heard.words.len()) && language != "en";
+            // A short word is taken for a foreign one, or lost if that is in another script. English has its lead-in.
+            let may_have_strayed = (heard.words.is_empty() || is_doubted && heard.words.len() <= 2) && language != "en";
             let is_redone = (has_strayed || may_have_strayed) && self.whisper.contains(language);
             return if is_redone { Route::Whisper(in_language(utterance, language)) } else { Route::Done(heard) };
         } else if has_strayed {

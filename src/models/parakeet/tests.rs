@@ -190,6 +190,7 @@ fn whisper_is_asked_only_where_parakeet_cannot_serve() {
         (asked("en", "", ""), heard("Hum night toi", "en", -1.0), "done en"),
         (asked("de", "", ""), heard(english, "de", -0.1), "whisper de"),
         (asked("", "de es", ""), heard(english, "de", -0.1), "whisper "),
+        (asked("ru", "", ""), heard("", "ru", 0.0), "whisper ru"),
         (asked("", "de", ""), heard("Nine.", "de", -0.6), "whisper de"),
     ] {
         assert_eq!(describe(routes.after_parakeet(&utterance, transcript)), expected);
