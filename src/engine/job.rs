@@ -24,6 +24,8 @@ pub enum Job {
     Hear(Utterance),
     /// The same for a recording, which yields to live turns.
     Upload(Utterance),
+    /// The same for a part of a turn that is still being spoken. It yields too, and no thinker will read its sound.
+    Caption(Utterance),
     /// Takes a picture in the [`Capabilities::framing`]. Ends in [`Report::Seen`].
     See(Pixels, Urgency),
     /// Streams text or speech, and ends in [`Report::Finished`].

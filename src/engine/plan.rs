@@ -13,6 +13,8 @@ use crate::models::roles::Text;
 /// A transcript may decide whether to stop talking, so it is due before any first sound.
 const VERDICT_DUE: Duration = Duration::from_millis(150);
 const FIRST_SOUND_DUE: Duration = Duration::from_millis(500);
+/// A caption takes nothing from live turns until it is this late.
+const CAPTION_DUE: Duration = Duration::from_secs(2);
 /// The silences before and after a caller's turn.
 const TURN_GAPS: Duration = Duration::from_secs(2);
 
@@ -66,7 +68,7 @@ pub struct Plan {
 impl Plan {
     pub fn new(job: Job, setting: &Setting, since: Instant) -> Result<(Self, Input), JobError> {
         let is_bulk = match &job {
-            Job::Upload(_) => true,
+            Job::Upload(_) | Job::Caption(_) => true,
             Job::Reply(reply) => setting.is_request || (reply.delivery.is_none() && !setting.is_caller),
             _ => setting.is_request,
         };
@@ -80,7 +82,12 @@ impl Plan {
             awaited_class,
             is_talk: matches!(
                 job,
-                Job::Hear(_) | Job::Upload(_) | Job::Reply(_) | Job::WeighTurnEnd(_) | Job::Listen { .. }
+                Job::Hear(_)
+                    | Job::Upload(_)
+                    | Job::Caption(_)
+                    | Job::Reply(_)
+                    | Job::WeighTurnEnd(_)
+                    | Job::Listen { .. }
             ),
             listens: Duration::ZERO,
             turn: None,
@@ -106,6 +113,7 @@ impl Plan {
                 let stages = [Stage::Hearing].into_iter().chain(plan.sound.iter().map(|_| Stage::AudioEncoder));
                 (stages.collect(), VERDICT_DUE, Input::Hearing(utterance))
             }
+            Job::Caption(window) => (vec![Stage::Hearing], CAPTION_DUE, Input::Hearing(window)),
             Job::Listen { period } => {
                 plan.timing.is_periodic = true;
                 (vec![Stage::Hearing], period, Input::Stream)

@@ -55,6 +55,12 @@ pub enum Event {
     /// A user turn is in the conversation, and its item is complete but for the transcript.
     Committed(Committed),
     InputCleared,
+    /// More of a transcript. A live caption comes before its item is committed.
+    TranscriptDelta {
+        item_id: String,
+        content_index: u32,
+        delta: String,
+    },
     /// Sent if the session's settings ask for transcription, or the client hinted the words.
     Transcribed {
         item_id: String,

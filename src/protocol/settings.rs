@@ -182,6 +182,28 @@ pub struct Transcription {
     pub prompt: Option<String>,
     /// Words and phrases that are expected.
     pub keywords: Vec<String>,
+    /// Asks for live captions, which only a transcription session has without it.
+    pub delay: Option<Delay>,
+}
+
+/// How long a caption waits for the words after it. The longer, the fewer its errors and the less it costs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delay {
+    Minimal,
+    Low,
+    Medium,
+    High,
+    Highest,
+}
+
+impl Delay {
+    pub const NAMES: [(&str, Self); 5] = [
+        ("minimal", Self::Minimal),
+        ("low", Self::Low),
+        ("medium", Self::Medium),
+        ("high", Self::High),
+        ("xhigh", Self::Highest),
+    ];
 }
 
 /// What speech over a reply does.

@@ -4,9 +4,11 @@ import base64
 import json
 import subprocess
 import sys
+import time
 import wave
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from caller import RATE, ROOT, STORY, TYPES, audio_of, ffmpeg, of_type, pcm, speech, text_of, transcribe, turn, words
 from openai import OpenAI
@@ -268,3 +270,34 @@ def test_transcripts_complete_in_item_order_when_audio_comes_at_once(call):
         caller.send("input_audio_buffer.commit")
     completed = [caller.next("transcription.completed")["item_id"] for _ in range(3)]
     assert completed == [event["item_id"] for event in of_type(caller.events, "buffer.committed")]
+
+
+def trimmed(samples):
+    loud = np.flatnonzero(np.abs(samples) > 0.01)
+    return samples[loud[0] : loud[-1]]
+
+
+@pytest.mark.parametrize(
+    "session",
+    [
+        {"type": "transcription"},
+        {"type": "transcription", **MANUAL},
+        {"audio": {"input": {"transcription": {"delay": "medium"}}}, "max_output_tokens": 4},
+    ],
+    ids=["detector", "manual", "conversation"],
+)
+def test_captions_come_while_the_caller_speaks_and_join_to_the_transcript(call, session):
+    caller = call(session=session)
+    audio = b"".join(pcm(trimmed(speech(name))) for name in CAPITALS)
+    for start in range(0, len(audio), RATE // 5):
+        caller.append(audio[start : start + RATE // 5])
+        time.sleep(0.1)
+    # The turn is still open, however slow the machine.
+    first = caller.next("transcription.delta")
+    assert not of_type(caller.events, "buffer.committed")
+    caller.send("input_audio_buffer.commit")
+    done = caller.next("transcription.completed")
+    deltas = of_type(caller.events, "transcription.delta")
+    assert len(deltas) > 1 and "".join(delta["delta"] for delta in deltas) == done["transcript"]
+    assert first["item_id"] == done["item_id"] == of_type(caller.events, "buffer.committed")[0]["item_id"]
+    assert [word for word in words(done["transcript"]) if word in CAPITALS] == list(CAPITALS), done["transcript"]

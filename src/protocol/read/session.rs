@@ -180,6 +180,7 @@ fn transcription(session: &Fields, keys: &[&str]) -> Result<Option<Transcription
         languages: hints(&fields, "languages")?,
         prompt,
         keywords: hints(&fields, "keywords")?,
+        delay: fields.choice(&["delay"], &Delay::NAMES)?,
     }))
 }
 

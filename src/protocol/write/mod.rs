@@ -45,22 +45,16 @@ impl Wire {
                 json!({"item_id": item_id, "audio_start_ms": audio_start_ms, "audio_end_ms": audio_end_ms}),
             ),
             Event::InputCleared => one("input_audio_buffer.cleared", json!({})),
+            Event::TranscriptDelta { item_id, content_index, delta } => one(
+                "conversation.item.input_audio_transcription.delta",
+                json!({"item_id": item_id, "content_index": content_index, "delta": delta}),
+            ),
             Event::Transcribed { item_id, content_index, transcript, audio_ms, .. } => {
-                let (kind, part) = (
-                    "conversation.item.input_audio_transcription",
-                    json!({"item_id": item_id, "content_index": content_index}),
-                );
                 let usage = json!({"type": "duration", "seconds": *audio_ms as f64 / 1000.0});
-                let delta = message(&format!("{kind}.delta"), merged(part.clone(), json!({"delta": transcript})));
-                let completed = message(
-                    &format!("{kind}.completed"),
-                    merged(part, json!({"transcript": transcript, "usage": usage})),
-                );
-                (self.dialect != Dialect::Duplex && !transcript.is_empty())
-                    .then_some(delta)
-                    .into_iter()
-                    .chain([completed])
-                    .collect()
+                one(
+                    "conversation.item.input_audio_transcription.completed",
+                    json!({"item_id": item_id, "content_index": content_index, "transcript": transcript, "usage": usage}),
+                )
             }
             Event::TranscriptionFailed { item_id, content_index, error } => one(
                 "conversation.item.input_audio_transcription.failed",

@@ -159,7 +159,7 @@ impl Wire {
     }
 }
 
-fn transcription(Transcription { model, language, languages, prompt, keywords }: &Transcription) -> Value {
+fn transcription(Transcription { model, language, languages, prompt, keywords, delay }: &Transcription) -> Value {
     let [languages, keywords] = [languages, keywords].map(|list| Some(list).filter(|list| !list.is_empty()));
     without_nulls(json!({
         "model": model,
@@ -167,6 +167,7 @@ fn transcription(Transcription { model, language, languages, prompt, keywords }:
         "languages": languages,
         "prompt": prompt,
         "keywords": keywords,
+        "delay": Delay::NAMES.iter().find(|(_, own)| *delay == Some(*own)).map(|(name, _)| name),
     }))
 }
 

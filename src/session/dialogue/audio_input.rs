@@ -203,8 +203,7 @@ impl AudioInput {
         }
         let is_due = (DRAFT_PAUSE..DRAFT_PAUSE + FRAME as u64).contains(&(pause.end - pause.start));
         let start = self.untaken().start;
-        (is_due && pause.start > start && self.uncommitted.hinted_words.is_empty())
-            .then_some(Cue::Draft(start..pause.end))
+        (is_due && pause.start > start && !self.has_hinted_words()).then_some(Cue::Draft(start..pause.end))
     }
 
     /// Call until it gives nothing, after every frame and every verdict.
@@ -344,6 +343,25 @@ impl AudioInput {
     /// Whether a turn has started, with or without a detector to end it.
     pub fn is_in_turn(&self) -> bool {
         self.uncommitted.item_id.is_some()
+    }
+
+    /// The item that the open turn will become.
+    pub fn item_id(&self) -> Option<&str> {
+        self.uncommitted.item_id.as_deref()
+    }
+
+    /// The first of the open turn's audio that is still held, or of all that no turn has taken.
+    pub fn turn_start(&self, cx: &Context) -> u64 {
+        self.turns.start().filter(|_| cx.ends_turns()).unwrap_or(0).max(self.untaken().start)
+    }
+
+    /// A little before the open turn's first sound.
+    pub fn speech_start(&self) -> Option<u64> {
+        self.turns.start()
+    }
+
+    pub fn has_hinted_words(&self) -> bool {
+        !self.uncommitted.hinted_words.is_empty()
     }
 
     pub fn awaits_verdict(&self, cx: &Context) -> bool {

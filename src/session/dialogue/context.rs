@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::policy::{self, Policy};
 use crate::config;
 use crate::engine::{Capabilities, Delivery};
-use crate::protocol::{Error, Event, Modality, Settings, Stamp};
+use crate::protocol::{Delay, Error, Event, Modality, Settings, Stamp};
 use crate::session::jobs::Jobs;
 use crate::session::output::Emitted;
 use crate::session::settings::{detection, voice};
@@ -59,6 +59,12 @@ impl Context {
 
     pub fn reports_transcripts(&self) -> bool {
         self.settings.transcription.is_some() || self.reports_decisions() || !self.policy().replies()
+    }
+
+    /// `None` in a session that has no live captions.
+    pub fn caption_delay(&self) -> Option<Delay> {
+        let asked = self.settings.transcription.as_ref().and_then(|transcription| transcription.delay);
+        asked.or(self.policy().captions_unasked().then_some(Delay::Medium))
     }
 
     /// Otherwise only a commit ends a turn.

@@ -22,7 +22,10 @@ pub fn read_item(cx: &Context, new: NewItem) -> Result<(Item, Recordings), Error
             NewPart::Audio { transcript, .. } => Part::Audio { transcript, duration_ms: 0 },
             NewPart::Samples(samples) => {
                 let audio_ms = samples.len() as u64 / SAMPLES_PER_MS;
-                recordings.push((samples, Destination { item_id: id.clone(), index, audio_ms, answer: None }));
+                recordings.push((
+                    samples,
+                    Destination { item_id: id.clone(), index, audio_ms, answer: None, captioned: None },
+                ));
                 Part::Audio { transcript: None, duration_ms: audio_ms }
             }
         });

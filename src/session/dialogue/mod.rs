@@ -6,6 +6,7 @@
 mod audio_input;
 mod backlog;
 mod calls;
+mod captions;
 mod commands;
 mod commits;
 mod context;
@@ -48,8 +49,8 @@ use vision::Vision;
 
 /// The reason that a session is closed with when the server shuts down.
 pub const SHUTDOWN: &str = "server_shutdown";
-/// A caption takes about this long, so it is begun before the last one has been played to its end.
-const CAPTION_LEAD: Duration = Duration::from_millis(1200);
+/// A sentence of narration takes about this long, so it is begun before the last one has been played to its end.
+const NARRATION_LEAD: Duration = Duration::from_millis(1200);
 const IDLE_PROMPT: &str = "(I have said nothing for a while. Ask me briefly whether I am still there.)";
 
 /// After each call of a `handle_*` method, take the results of [`Self::poll_orders`], [`Self::poll_emitted`] and
@@ -105,6 +106,7 @@ impl Dialogue {
             self.run_responses();
         }
         self.work_ahead();
+        self.transcriber.caption(&mut self.cx, &self.audio, self.backlog.is_empty());
         self.settle();
     }
 
@@ -260,7 +262,7 @@ impl Dialogue {
     }
 
     pub fn poll_timeout(&self) -> Option<Instant> {
-        let own = [self.idle_deadline(), self.caption_deadline()];
+        let own = [self.idle_deadline(), self.narration_deadline(), self.transcriber.poll_timeout(&self.cx)];
         let others = [self.cx.jobs.next_retry(), self.speculator.poll_timeout(), self.calls.poll_timeout()];
         own.into_iter().chain(others).flatten().min()
     }
@@ -380,7 +382,7 @@ impl Dialogue {
         let Self { cx, audio, .. } = self;
         let item = audio.stop_speech(cx, &span);
         let (audio_ms, answer) = ((span.end - span.start) / SAMPLES_PER_MS, is_answered.then_some(cx.now));
-        let destination = Destination { item_id: item.id.clone(), index: 0, audio_ms, answer };
+        let destination = Destination { item_id: item.id.clone(), index: 0, audio_ms, answer, captioned: None };
         self.responses.open_messages(cx);
         self.commits.add_turn(cx, &mut self.conversation, item, outcome);
         self.transcriber.handle_turn_end(cx, audio, span.clone(), destination);
@@ -427,7 +429,8 @@ impl Dialogue {
         }
     }
 
-    fn file_transcript(&mut self, Destination { item_id, index, audio_ms, answer }: Destination, heard: Transcript) {
+    fn file_transcript(&mut self, destination: Destination, heard: Transcript) {
+        let Destination { item_id, index, audio_ms, answer, captioned } = destination;
         self.responses.handle_transcript(&item_id, index, &heard);
         if self.conversation.get(&item_id).is_none() {
             return;
@@ -436,7 +439,13 @@ impl Dialogue {
         let Transcript { text: transcript, language, .. } = heard;
         let (is_wordless, is_for_us) = (transcript.is_empty(), self.heed_words(&item_id, &transcript, true));
         if self.cx.reports_transcripts() {
-            self.cx.emit(Event::Transcribed { item_id, content_index: index as u32, transcript, language, audio_ms });
+            // The duplex dialect has deltas only as captions.
+            let has_deltas = !self.cx.reports_decisions() || captioned.is_some() || self.cx.caption_delay().is_some();
+            let (content_index, rest) = (index as u32, transcript.get(captioned.unwrap_or(0)..).unwrap_or_default());
+            if has_deltas && !rest.is_empty() {
+                self.cx.emit(Event::TranscriptDelta { item_id: item_id.clone(), content_index, delta: rest.into() });
+            }
+            self.cx.emit(Event::Transcribed { item_id, content_index, transcript, language, audio_ms });
         }
         match (answer, self.cx.policy().decision_on_silence()) {
             (Some(_), Some(reason)) if is_wordless && self.cx.policy().replies() => {
@@ -533,7 +542,7 @@ impl Dialogue {
     }
 
     fn work_ahead(&mut self) {
-        // A response that has just ended may have made way for a caption.
+        // A response that has just ended may have made way for narration.
         self.check_standing_requests();
         let is_working = self.is_working();
         let Self { cx, conversation, vision, .. } = self;
@@ -589,21 +598,21 @@ impl Dialogue {
         if !self.cx.settings.speaks_first() {
             self.watch.end(None);
         } else if let Some((still, embeddings)) = self.vision.current_frame(self.cx.now) {
-            let is_quiet = !self.responses.is_replying_at(self.cx.now + CAPTION_LEAD);
+            let is_quiet = !self.responses.is_replying_at(self.cx.now + NARRATION_LEAD);
             self.watch.check(still, embeddings, is_quiet, &mut self.cx.jobs);
         }
     }
 
     /// When the last sentence will have been played far enough to begin the next.
-    fn caption_deadline(&self) -> Option<Instant> {
-        let due = self.responses.playback().end()?.checked_sub(CAPTION_LEAD).filter(|due| *due > self.cx.now)?;
+    fn narration_deadline(&self) -> Option<Instant> {
+        let due = self.responses.playback().end()?.checked_sub(NARRATION_LEAD).filter(|due| *due > self.cx.now)?;
         self.vision.feed().current.as_ref().is_some_and(|still| self.watch.would_describe(still)).then_some(due)
     }
 
     /// Whether the frames up to this number may still bring a remark.
     fn may_yet_remark(&self, frame: u64) -> bool {
         let feed = self.vision.feed();
-        (feed.current.as_ref().is_some_and(|still| still.number <= frame) && self.caption_deadline().is_some())
+        (feed.current.as_ref().is_some_and(|still| still.number <= frame) && self.narration_deadline().is_some())
             || (self.watch.is_behind(frame) && !self.audio.must_listen(&self.cx))
             || (self.watch.needs_frames() && feed.is_behind(frame))
     }

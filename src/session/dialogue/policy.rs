@@ -27,6 +27,11 @@ pub trait Policy {
         true
     }
 
+    /// Whether turns have live captions though the client has not asked for them.
+    fn captions_unasked(&self) -> bool {
+        false
+    }
+
     /// Whether each unit of audio is either spoken over or declared to be listened to.
     fn decides_each_unit(&self) -> bool {
         false
@@ -101,6 +106,10 @@ struct Transcription;
 impl Policy for Transcription {
     fn replies(&self) -> bool {
         false
+    }
+
+    fn captions_unasked(&self) -> bool {
+        true
     }
 }
 

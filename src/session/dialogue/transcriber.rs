@@ -1,6 +1,7 @@
 //! Partial and final transcripts of the caller's speech.
 //!
-//! A turn is drafted at every pause, in case that is its end, and a long one is transcribed piece by piece.
+//! A turn is drafted at every pause, in case that is its end, and a long one is transcribed piece by piece. A turn
+//! that has [`Captions`] needs no pieces, since only its last few words are ever heard again.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -8,6 +9,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::audio_input::AudioInput;
+use super::captions::{self, Captions, Pass};
 use super::context::Context;
 use crate::engine::{Completion, Job, JobId, Message, Report, Role, Transcript, Urgency, Utterance};
 use crate::media::FRAME;
@@ -39,6 +41,7 @@ pub struct Transcriber {
     check: Option<JobId>,
     draft: Option<Draft>,
     pieces: Vec<Piece>,
+    captions: Captions,
     /// Oldest first, which is the order that they complete in.
     awaited: VecDeque<Awaited>,
     /// The call's language: that of the last turn that was a sentence.
@@ -72,15 +75,26 @@ pub struct Destination {
     pub audio_ms: u64,
     /// If it holds words, they are owed a reply from this moment.
     pub answer: Option<Instant>,
+    /// If it has live captions, how many of its bytes they have given.
+    pub captioned: Option<usize>,
 }
 
 struct Awaited {
     job: JobId,
-    /// The words of a long turn's earlier pieces.
-    earlier: Transcript,
+    earlier: Earlier,
     destination: Destination,
     /// It waits here for those before it.
     outcome: Option<Result<Transcript, Error>>,
+}
+
+/// The words that a turn had before its last job.
+#[derive(Default)]
+enum Earlier {
+    #[default]
+    None,
+    Pieces(Transcript),
+    /// With that job's window.
+    Captions(Box<captions::Turn>, Range<u64>),
 }
 
 struct Piece {
@@ -96,6 +110,7 @@ struct Draft {
     job: JobId,
     span: Range<u64>,
     samples: Arc<[f32]>,
+    started: Instant,
     voiced: u64,
     transcript: Option<Transcript>,
     is_speculative: bool,
@@ -120,16 +135,29 @@ impl Transcriber {
 
     pub fn handle_pause(&mut self, cx: &mut Context, audio: &AudioInput, turn: Range<u64>) {
         self.drop_draft(cx);
+        self.captions.cancel_pass(cx);
         let (span, utterance) = self.rest_of(cx, audio, turn);
-        let (samples, voiced) = (Arc::clone(&utterance.samples), audio.voiced());
+        let (samples, started, voiced) = (Arc::clone(&utterance.samples), cx.now, audio.voiced());
         let job = cx.jobs.submit(Owner::Transcriber, Job::Speculative(Job::Hear(utterance).into()));
-        self.draft =
-            Some(Draft { job, span, samples, voiced, transcript: None, is_speculative: true, is_piece: false });
+        self.draft = Some(Draft {
+            job,
+            span,
+            samples,
+            started,
+            voiced,
+            transcript: None,
+            is_speculative: true,
+            is_piece: false,
+        });
     }
 
     /// The caller has gone on after a pause.
     pub fn handle_resume(&mut self, cx: &mut Context, audio: &AudioInput) {
         let Some(draft) = &mut self.draft else { return };
+        if self.captions.turn().is_some() {
+            self.draft.take_if(|draft| draft.transcript.is_none() && self.captions.adopt(cx, draft.pass()));
+            return self.drop_drafts(cx);
+        }
         let pause = (audio.last_voice() + DRAFT_PAUSE).saturating_sub(draft.span.end);
         let has_voice = draft.voiced >= self.pieces.last().map_or(0, |piece| piece.voiced) + PIECE_VOICE;
         draft.is_piece = draft.span.end >= draft.span.start + SHORTEST_PIECE && pause >= PIECE_PAUSE && has_voice;
@@ -144,8 +172,10 @@ impl Transcriber {
         self.events.push_back(TranscriptEvent::Outdated);
     }
 
-    pub fn handle_turn_end(&mut self, cx: &mut Context, audio: &AudioInput, turn: Range<u64>, to: Destination) {
-        if let Some(words) = audio.known_words(cx) {
+    pub fn handle_turn_end(&mut self, cx: &mut Context, audio: &AudioInput, turn: Range<u64>, mut to: Destination) {
+        to.captioned = self.captions.turn().map(captions::Turn::sent).filter(|sent| *sent > 0);
+        if let Some(words) = audio.known_words(cx).filter(|_| to.captioned.is_none()) {
+            self.captions.end_turn(cx);
             self.abandon_turn(cx);
             return self.complete(cx, to, Transcript { text: words.into(), ..Transcript::default() });
         }
@@ -156,14 +186,19 @@ impl Transcriber {
         match self.draft.take() {
             Some(Draft { job, transcript: Some(transcript), .. }) => {
                 cx.jobs.cancel(job);
+                self.captions.end_turn(cx);
                 self.complete(cx, to, transcript);
             }
             draft => {
-                let job = draft.map(|draft| draft.job).unwrap_or_else(|| {
-                    let (_, rest) = self.rest_of(cx, audio, turn);
-                    cx.jobs.submit(Owner::Transcriber, Job::Hear(rest))
+                let (job, window) = draft.map(|draft| (draft.job, draft.span)).unwrap_or_else(|| {
+                    let (window, rest) = self.rest_of(cx, audio, turn);
+                    (cx.jobs.submit(Owner::Transcriber, Job::Hear(rest)), window)
                 });
-                self.awaited.push_back(Awaited { job, earlier: self.settled_words(), destination: to, outcome: None });
+                let earlier = match self.captions.end_turn(cx) {
+                    Some(captioned) => Earlier::Captions(captioned.into(), window),
+                    None => Earlier::Pieces(self.settled_words()),
+                };
+                self.awaited.push_back(Awaited { job, earlier, destination: to, outcome: None });
             }
         }
         self.pieces.clear();
@@ -175,7 +210,7 @@ impl Transcriber {
         let job = cx
             .jobs
             .submit(Owner::Transcriber, Job::Upload(Utterance { needs_vad: true, ..self.utterance(cx, samples) }));
-        self.awaited.push_back(Awaited { job, earlier: Transcript::default(), destination, outcome: None });
+        self.awaited.push_back(Awaited { job, earlier: Earlier::None, destination, outcome: None });
     }
 
     pub fn handle_report(&mut self, cx: &mut Context, job: JobId, report: Report) {
@@ -186,10 +221,12 @@ impl Transcriber {
             self.handle_draft(cx, draft, report);
         } else if let Some(awaited) = self.awaited.iter_mut().find(|own| own.job == job && own.outcome.is_none()) {
             awaited.outcome = match report {
-                Report::Heard(transcript) => Some(Ok(join(std::mem::take(&mut awaited.earlier), transcript))),
+                Report::Heard(transcript) => Some(Ok(std::mem::take(&mut awaited.earlier).followed_by(transcript))),
                 report => failure(report).map(Err),
             };
             self.release();
+        } else {
+            self.captions.handle_report(cx, job, report);
         }
     }
 
@@ -197,7 +234,7 @@ impl Transcriber {
     fn handle_draft(&mut self, cx: &mut Context, mut draft: Draft, report: Report) {
         let ending = match report {
             Report::Heard(transcript) => {
-                let transcript = join(self.settled_words(), transcript);
+                let transcript = join(self.settled_words(), self.captions.hear(cx, draft.pass(), transcript));
                 if draft.is_piece {
                     return self.pieces.push(Piece { transcript, end: draft.span.end, voiced: draft.voiced });
                 }
@@ -246,6 +283,30 @@ impl Transcriber {
         let job = Job::WeighTurnEnd(reply);
         let job = if draft.is_speculative { Job::Speculative(job.into()) } else { job };
         draft.job = cx.jobs.submit(Owner::Transcriber, job);
+    }
+
+    /// Sends the captions that are ready, and starts a pass if one is due. `is_current` once all the audio has been scored.
+    pub fn caption(&mut self, cx: &mut Context, audio: &AudioInput, is_current: bool) {
+        self.captions.follow(cx, audio);
+        if !is_current {
+            return;
+        }
+        if self.draft.is_none() && self.awaited.is_empty() {
+            let piece = self.pieces.last().map(|piece| (piece.transcript.text.as_str(), piece.end));
+            if self.captions.begin_turn(cx, audio, piece) {
+                self.pieces.clear();
+            }
+            if let Some(window) = self.captions.due_window(cx, audio) {
+                let utterance = self.part_of_turn(cx, audio, window.clone());
+                self.captions.submit(cx, window, utterance);
+            }
+        }
+        let heard = self.draft.as_ref().filter(|draft| draft.transcript.is_some());
+        self.captions.send(cx, audio, heard.map(|draft| draft.span.end));
+    }
+
+    pub fn poll_timeout(&self, cx: &Context) -> Option<Instant> {
+        self.captions.poll_timeout().filter(|due| *due > cx.now)
     }
 
     pub fn poll_event(&mut self) -> Option<TranscriptEvent> {
@@ -298,7 +359,7 @@ impl Transcriber {
 
     /// For a turn whose words need no further job.
     fn complete(&mut self, cx: &Context, destination: Destination, transcript: Transcript) {
-        let (job, earlier, outcome) = (cx.jobs.latest(), Transcript::default(), Some(Ok(transcript)));
+        let (job, earlier, outcome) = (cx.jobs.latest(), Earlier::None, Some(Ok(transcript)));
         self.awaited.push_back(Awaited { job, earlier, destination, outcome });
         self.release();
     }
@@ -328,9 +389,14 @@ impl Transcriber {
     /// The part of a turn that is not settled yet.
     fn rest_of(&mut self, cx: &Context, audio: &AudioInput, turn: Range<u64>) -> (Range<u64>, Utterance) {
         self.pieces.pop_if(|piece| audio.voiced() < piece.voiced + SEQUEL_VOICE);
-        let span = self.pieces.last().map_or(turn.start, |piece| piece.end)..turn.end;
-        let mut rest = self.utterance(cx, audio.samples(span.clone()).collect());
-        rest.needs_vad = !audio.may_hold_speech() || span.end > span.start + ONE_WINDOW;
+        let start = match self.captions.turn() {
+            None => self.pieces.last().map_or(turn.start, |piece| piece.end),
+            // Such a thinker reads the sound of the whole turn.
+            Some(_) if cx.capabilities.thinker_hears && cx.can_reply() => turn.start.max(audio.turn_start(cx)),
+            Some(captioned) => turn.start.max(captioned.window_start(cx, audio)),
+        };
+        let span = start.min(turn.end)..turn.end;
+        let mut rest = self.part_of_turn(cx, audio, span.clone());
         if audio.voiced() < LANGUAGE_VOICE {
             rest.language = rest.language.or(self.detected_language(cx));
         }
@@ -339,6 +405,15 @@ impl Transcriber {
             rest.earlier = earlier.text.clone();
         }
         (span, rest)
+    }
+
+    fn part_of_turn(&self, cx: &Context, audio: &AudioInput, span: Range<u64>) -> Utterance {
+        let needs_vad = !audio.may_hold_speech() || span.end > span.start + ONE_WINDOW;
+        let part = Utterance { needs_vad, ..self.utterance(cx, audio.samples(span.clone()).collect()) };
+        match self.captions.turn() {
+            Some(captioned) => captioned.prepare(span.start, part),
+            None => part,
+        }
     }
 
     fn utterance(&self, cx: &Context, samples: Arc<[f32]>) -> Utterance {
@@ -371,7 +446,21 @@ impl Transcriber {
     }
 }
 
+impl Earlier {
+    fn followed_by(self, last: Transcript) -> Transcript {
+        match self {
+            Self::None => last,
+            Self::Pieces(pieces) => join(pieces, last),
+            Self::Captions(mut turn, window) => turn.hear(window, last),
+        }
+    }
+}
+
 impl Draft {
+    fn pass(&self) -> Pass {
+        Pass { job: self.job, window: self.span.clone(), started: self.started }
+    }
+
     /// A caller who commits means all of the turn, whatever the detector made of its end.
     fn is_all_of(&self, cx: &Context, audio: &AudioInput, turn: &Range<u64>) -> bool {
         let loudest = |span: Range<u64>| {

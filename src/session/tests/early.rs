@@ -3,7 +3,7 @@
 use super::*;
 
 impl World {
-    fn replies_submitted(&self) -> usize {
+    pub(super) fn replies_submitted(&self) -> usize {
         self.jobs.iter().filter(|job| matches!(job, Job::Reply(_))).count()
     }
 

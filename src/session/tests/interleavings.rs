@@ -40,6 +40,7 @@ fn settings(random: &mut Rng) -> Settings {
     Settings {
         turn_detection: (random.u8(..3) > 0).then_some(detection),
         unit_ms: [80, 80, 1000][random.usize(..3)],
+        transcription: random.bool().then(|| Transcription { delay: Some(Delay::Minimal), ..Default::default() }),
         ..base
     }
 }
@@ -101,6 +102,10 @@ fn play(seed: u64, cuts: &mut Rng, delays: Option<Rng>) -> Vec<(Event, Stamp)> {
                     world.append(packet);
                 }
                 world.append(last);
+                // Half of it comes about as fast as it is spoken.
+                if random.bool() {
+                    world.wait(250);
+                }
                 stream.extend(sound);
             }
             7..12 => {
@@ -150,11 +155,16 @@ fn check_order(world: &World) {
     assert!(failed.is_sorted(), "a command overtook another");
 }
 
-/// Transcripts ended in the order of their items.
+/// Transcripts ended in the order of their items, and each is its deltas joined.
 fn check_transcripts(world: &World) {
-    let mut awaited = VecDeque::new();
+    let (mut awaited, mut deltas) = (VecDeque::new(), HashMap::<_, String>::new());
+    let has_deltas = world.dialogue.settings().transcription.is_some();
     for (event, _) in &world.events {
+        if let Event::Transcribed { item_id, transcript, .. } = event {
+            assert_eq!(deltas.remove(item_id).unwrap_or_default(), if has_deltas { transcript } else { "" });
+        }
         match event {
+            Event::TranscriptDelta { item_id, delta, .. } => deltas.entry(item_id).or_default().push_str(delta),
             Event::Committed(Committed { item, .. }) => awaited.push_back(&item.id),
             Event::Transcribed { item_id, .. } | Event::TranscriptionFailed { item_id, .. } => {
                 let place = awaited.iter().position(|id| *id == item_id).expect("a transcript overtook another");
@@ -221,8 +231,8 @@ fn check_responses(world: &World) {
     );
 }
 
-/// Plays a schedule in three ways, and says whether it cut a reply and whether a transcription failed.
-fn check_schedule(seed: u64) -> [bool; 2] {
+/// Plays a schedule in three ways, and says whether it cut a reply, failed a transcription and gave a live caption.
+fn check_schedule(seed: u64) -> [bool; 3] {
     let cuts = |number: u64| Rng::with_seed(seed * 4 + number);
     let plays = std::panic::catch_unwind(|| {
         play(seed, &mut cuts(0), Some(cuts(3)));
@@ -234,6 +244,9 @@ fn check_schedule(seed: u64) -> [bool; 2] {
     [
         first.iter().any(|(event, _)| matches!(event, Event::ReplyCut { .. })),
         first.iter().any(|(event, _)| matches!(event, Event::TranscriptionFailed { .. })),
+        first.windows(2).any(|pair| {
+            matches!(pair[0].0, Event::TranscriptDelta { .. }) && !matches!(pair[1].0, Event::Transcribed { .. })
+        }),
     ]
 }
 
@@ -241,12 +254,13 @@ fn check_schedule(seed: u64) -> [bool; 2] {
 fn no_schedule_gives_stale_output_loses_a_sample_or_depends_on_packet_sizes() {
     let count = std::env::var("ANTIPHON_TEST_SCHEDULES").map_or(SCHEDULES, |count| count.parse().unwrap());
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
-    let outcomes: Vec<[bool; 2]> = std::thread::scope(|scope| {
+    let outcomes: Vec<[bool; 3]> = std::thread::scope(|scope| {
         let share =
             |first| move || Vec::from_iter((first..count).step_by(threads).map(|seed| check_schedule(seed as u64)));
         let shares = Vec::from_iter((0..threads).map(|first| scope.spawn(share(first))));
         shares.into_iter().flat_map(|share| share.join().unwrap()).collect()
     });
-    let [cut, failed] = [0, 1].map(|kind| outcomes.iter().filter(|outcome| outcome[kind]).count());
+    let [cut, failed, captioned] = [0, 1, 2].map(|kind| outcomes.iter().filter(|outcome| outcome[kind]).count());
     assert!(cut > count / 20 && failed > count / 200, "the schedules are too tame: {cut} cuts, {failed} failures");
+    assert!(captioned > count / 100, "the schedules are too tame: {captioned} have captions");
 }

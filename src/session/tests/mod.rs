@@ -4,6 +4,8 @@
 #[cfg(test)]
 mod calls;
 #[cfg(test)]
+mod captions;
+#[cfg(test)]
 mod early;
 #[cfg(test)]
 mod frames;
@@ -29,7 +31,9 @@ use super::input::{Input, Receipt, Unit};
 use super::jobs::{Order, without_cancelled};
 use super::output::Encoder;
 use crate::config;
-use crate::engine::{self, Capabilities, Clause, Embeddings, Job, JobId, Progress, Report, Transcript, Voice};
+use crate::engine::{
+    self, Capabilities, Clause, Embeddings, Job, JobId, Progress, Report, TimedWord, Transcript, Utterance, Voice,
+};
 use crate::media::{Encoding, MODEL_RATE, Picture, read_audio};
 use crate::models::parity::fixture;
 use crate::models::roles::WordMark;
@@ -47,6 +51,10 @@ static SPEECH: LazyLock<Vec<f32>> = LazyLock::new(|| read_audio(&fixture("questi
 
 fn silence(ms: usize) -> Vec<f32> {
     vec![0.0; ms * SECOND / 1000]
+}
+
+fn timed(word: &str, start_ms: u32, end_ms: u32) -> TimedWord {
+    TimedWord { text: format!(" {word}"), start_ms, end_ms, ..TimedWord::default() }
 }
 
 fn openai() -> Settings {
@@ -77,6 +85,8 @@ enum Mailbox {
 
 const MAILBOXES: [Mailbox; 3] = [Mailbox::Engine, Mailbox::Buffer, Mailbox::Session];
 
+type Listener = fn(&World, &[f32]) -> Vec<TimedWord>;
+
 struct World {
     intake: Intake,
     dialogue: Dialogue,
@@ -102,6 +112,9 @@ struct World {
     thumbnails: VecDeque<Picture>,
     /// What the engine will hear in any audio.
     words: &'static str,
+    language: &'static str,
+    /// If set, it gives the words instead.
+    listener: Option<Listener>,
     /// The probability that any of it sounds finished.
     intonation: f32,
     is_full: bool,
@@ -143,6 +156,8 @@ impl World {
             held: Vec::new(),
             thumbnails: VecDeque::new(),
             words: "Tell me more.",
+            language: "en",
+            listener: None,
             intonation: 1.0,
             is_full: false,
             is_broken: false,
@@ -242,12 +257,9 @@ impl World {
         match &job {
             _ if self.is_full => {}
             _ if self.is_broken => reports.push(Report::Failed(engine::JobError::Device("broken".into()))),
-            Job::Hear(_) | Job::Upload(_) => reports.push(Report::Heard(Transcript {
-                text: self.words.into(),
-                language: "en".into(),
-                confidence: 0.9,
-                ..Transcript::default()
-            })),
+            Job::Hear(heard) | Job::Upload(heard) | Job::Caption(heard) => {
+                reports.push(Report::Heard(self.hear(heard)))
+            }
             // Embeddings hold their picture's brightness, and the answer to any question is yes for a bright one.
             Job::See(pixels, _) => reports.push(Report::Seen(Embeddings::new(vec![pixels.rgb[0].into()], 1))),
             Job::Judge(messages) => reports.push(Report::Odds(messages[0].media[0].row(0)[0] / 20.0 - 6.0)),
@@ -285,6 +297,16 @@ impl World {
         let mut reports = reports.into_iter().map(|report| Progress { job: id, report });
         self.reports.extend(reports.by_ref().take(unheld));
         self.held.extend(reports);
+    }
+
+    fn hear(&self, utterance: &Utterance) -> Transcript {
+        let texts = Vec::from_iter(self.words.split_whitespace());
+        let time = |word: usize| (utterance.samples.len() * 1000 / SECOND * word / texts.len()) as u32;
+        let spread = (0..texts.len()).map(|at| timed(texts[at], time(at), time(at + 1)));
+        let mut words = self.listener.map_or_else(|| spread.collect(), |listen| listen(self, &utterance.samples));
+        let text = words.iter().map(|word| word.text.as_str()).collect::<String>().trim_start().into();
+        words.retain(|_| utterance.needs_times);
+        Transcript { text, language: self.language.into(), confidence: 0.9, words, ..Transcript::default() }
     }
 
     fn deliver(&mut self, count: usize) {

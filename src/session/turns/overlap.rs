@@ -42,8 +42,12 @@ pub fn has_words(transcript: &str) -> bool {
 
 /// Three words, or as much in a script that has no spaces.
 pub fn is_sentence(text: &str) -> bool {
-    let unspaced = text.chars().filter(|letter| matches!(letter, '\u{e00}'..'\u{f00}' | '\u{3040}'..'\u{a000}'));
-    text.split_whitespace().count() >= 3 || unspaced.count() >= 5
+    text.split_whitespace().count() >= 3 || text.matches(is_unspaced).count() >= 5
+}
+
+/// Whether it is of a script that puts no spaces between words.
+pub fn is_unspaced(letter: char) -> bool {
+    matches!(letter, '\u{e00}'..'\u{f00}' | '\u{3040}'..'\u{a000}')
 }
 
 pub(super) fn words(text: &str) -> Vec<String> {
