@@ -107,6 +107,11 @@ impl Spoken {
         }
     }
 
+    /// Before it has any sound.
+    pub fn set_rate(&mut self, rate: u32) {
+        self.rate = rate.into();
+    }
+
     pub fn sent_ms(&self) -> u64 {
         self.samples * 1000 / self.rate
     }

@@ -71,15 +71,21 @@ fn within(name: &str, value: f64, least: f64, most: f64) -> Result<(), Error> {
     }
 }
 
-/// An index into the server's voices. A voice answers to its whole name, and to the speaker's name within it.
-pub fn voice(settings: &Settings, capabilities: &Capabilities) -> Result<usize, Error> {
-    let Some(wanted) = &settings.voice else { return Ok(0) };
+/// The server's voice that the client has named. One answers to its whole name, and to the speaker's name within it.
+pub fn named_voice(settings: &Settings, capabilities: &Capabilities) -> Option<usize> {
+    let wanted = settings.voice.as_ref()?;
     let is = |name: &str| name.eq_ignore_ascii_case(wanted);
     let names = || capabilities.voices.iter().map(|voice| voice.name.as_str());
     let within = |mark: char| names().position(|name| name.split(mark).nth(1).is_some_and(is));
-    let found = names().position(is).or_else(|| within('#')).or_else(|| within('-'));
-    found.or((settings.conduct.any_voice || OPENAI_VOICES.into_iter().any(is)).then_some(0)).ok_or_else(|| {
-        let known = names().collect::<Vec<_>>().join(", ");
+    names().position(is).or_else(|| within('#')).or_else(|| within('-'))
+}
+
+/// An index into the server's voices.
+pub fn voice(settings: &Settings, capabilities: &Capabilities) -> Result<usize, Error> {
+    let Some(wanted) = &settings.voice else { return Ok(0) };
+    let is_default = settings.conduct.any_voice || OPENAI_VOICES.iter().any(|name| name.eq_ignore_ascii_case(wanted));
+    named_voice(settings, capabilities).or(is_default.then_some(0)).ok_or_else(|| {
+        let known = capabilities.voices.iter().map(|voice| voice.name.as_str()).collect::<Vec<_>>().join(", ");
         Error::new(Code::InvalidVoice, format!("there is no voice {wanted:.80}; this server has {known}")).at("voice")
     })
 }

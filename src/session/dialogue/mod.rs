@@ -12,6 +12,7 @@ mod commits;
 mod context;
 mod floor;
 mod items;
+mod language;
 mod policy;
 mod prompt;
 mod responses;
@@ -420,7 +421,9 @@ impl Dialogue {
                     let reply = prompt.likely_reply(cx, Some(words));
                     self.transcriber.weigh(cx, reply);
                 }
-                TranscriptEvent::Likely(words) => self.speculator.handle_words(cx, prompt, words, is_free),
+                TranscriptEvent::Likely { words, language } => {
+                    self.speculator.handle_words(cx, prompt, words, language, is_free)
+                }
                 TranscriptEvent::Weighed { patience_ms } => self.audio.handle_patience(patience_ms),
                 TranscriptEvent::Outdated => self.speculator.drop_speculation(cx),
                 TranscriptEvent::Final(destination, transcript) => self.file_transcript(destination, transcript),

@@ -6,11 +6,12 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::context::Context;
+use super::language::follow_caller;
 use super::prompt::Prompt;
 use crate::engine::{Completion, Job, JobId, Message, Report, Urgency};
 use crate::protocol::HistoryPolicy;
 use crate::session::jobs::Owner;
-use crate::session::settings::detection;
+use crate::session::settings::{detection, named_voice};
 
 const SPECULATION_LASTS: Duration = Duration::from_secs(5);
 /// A client that sends several things in a row has usually finished after this long.
@@ -43,11 +44,21 @@ struct Prefix {
 
 impl Speculator {
     /// Starts on the reply to a turn that may end with these words. `is_free` if that reply could open at once.
-    pub fn handle_words(&mut self, cx: &mut Context, prompt: Prompt, words: Message, is_free: bool) {
+    pub fn handle_words(
+        &mut self,
+        cx: &mut Context,
+        prompt: Prompt,
+        words: Message,
+        language: Option<String>,
+        is_free: bool,
+    ) {
         self.drop_speculation(cx);
         let is_answered = detection(&cx.settings).is_none_or(|detection| detection.create_response);
         if cx.config.speculate && cx.can_reply() && is_answered && is_free {
-            let reply = prompt.likely_reply(cx, Some(words));
+            let mut reply = prompt.likely_reply(cx, Some(words));
+            if named_voice(&cx.settings, &cx.capabilities).is_none() {
+                follow_caller(cx, language.as_deref(), &mut reply);
+            }
             let job = cx.jobs.submit(Owner::Speculator, Job::Speculative(Job::Reply(reply.clone()).into()));
             let expires = cx.now + SPECULATION_LASTS;
             self.speculation = Some(Speculation { job, reply, reports: VecDeque::new(), expires });

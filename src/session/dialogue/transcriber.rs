@@ -56,8 +56,11 @@ pub enum TranscriptEvent {
     Partial(String),
     /// Call [`Transcriber::weigh`] with the reply that would follow these words.
     NeedsWeighing(Message),
-    /// The words that the turn will have if the pause ends it.
-    Likely(Message),
+    /// The words that the turn will have if the pause ends it, and the caller's language then.
+    Likely {
+        words: Message,
+        language: Option<String>,
+    },
     /// How long the pause may last.
     Weighed {
         patience_ms: u64,
@@ -120,7 +123,7 @@ struct Draft {
 
 impl Transcriber {
     pub fn check(&mut self, cx: &mut Context, audio: &AudioInput, span: Range<u64>) {
-        let language = language(&cx.settings).or(self.detected_language(cx));
+        let language = self.caller_language(cx);
         let prompt = language.as_ref().is_none_or(|code| code == "en").then(|| EXPECTED_WORDS.into());
         let glimpse = Utterance {
             samples: audio.samples(span).collect(),
@@ -253,7 +256,10 @@ impl Transcriber {
         };
         let text = draft.transcript.as_ref().map_or("", |transcript| &transcript.text);
         let heard = draft.transcript.as_ref().filter(|_| has_words(text));
-        let words = heard.map(|Transcript { text, sounds, .. }| spoken(Role::User, text, sounds));
+        let likely = heard.map(|heard| TranscriptEvent::Likely {
+            words: spoken(Role::User, &heard.text, &heard.sounds),
+            language: language(&cx.settings).or(language_of(heard)).or(self.detected_language(cx)),
+        });
         tracing::debug!(ending, "weighed a pause's words");
         match completeness(text, ending) {
             Completeness::Plausible if eagerness(cx).is_some() => {
@@ -261,7 +267,7 @@ impl Transcriber {
             }
             verdict => self.give_verdict(cx, verdict),
         }
-        self.events.extend(words.map(TranscriptEvent::Likely));
+        self.events.extend(likely);
         self.draft = draft.transcript.is_some().then_some(Draft { is_speculative: false, ..draft });
     }
 
@@ -338,6 +344,10 @@ impl Transcriber {
         self.awaited.iter_mut().filter_map(|awaited| awaited.destination.answer.take()).count() > 0
     }
 
+    pub fn caller_language(&self, cx: &Context) -> Option<String> {
+        language(&cx.settings).or(self.detected_language(cx))
+    }
+
     /// Whether an item is waiting for its words.
     pub fn is_transcribing(&self) -> bool {
         !self.awaited.is_empty()
@@ -380,9 +390,7 @@ impl Transcriber {
         if !has_words(&transcript.text) {
             transcript.text.clear();
         }
-        if is_sentence(&transcript.text) && !transcript.language.is_empty() {
-            self.language = Some(transcript.language.clone());
-        }
+        self.language = language_of(&transcript).or(self.language.take());
         self.events.push_back(TranscriptEvent::Final(destination, transcript));
     }
 
@@ -401,7 +409,7 @@ impl Transcriber {
             rest.language = rest.language.or(self.detected_language(cx));
         }
         if let Some(Piece { transcript: earlier, .. }) = self.pieces.last() {
-            rest.language = rest.language.or(is_sentence(&earlier.text).then(|| earlier.language.clone()));
+            rest.language = rest.language.or(language_of(earlier));
             rest.earlier = earlier.text.clone();
         }
         (span, rest)
@@ -476,6 +484,11 @@ impl Draft {
 /// `None` unless the session uses `semantic_vad`.
 fn eagerness(cx: &Context) -> Option<Eagerness> {
     cx.settings.turn_detection?.semantic
+}
+
+/// Anything less than a sentence says too little about it.
+fn language_of(Transcript { text, language, .. }: &Transcript) -> Option<String> {
+    (is_sentence(text) && !language.is_empty()).then(|| language.clone())
 }
 
 fn join(Transcript { text: earlier, sounds, .. }: Transcript, later: Transcript) -> Transcript {

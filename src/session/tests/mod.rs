@@ -13,6 +13,8 @@ pub mod fuzzing;
 #[cfg(test)]
 mod interleavings;
 #[cfg(test)]
+mod languages;
+#[cfg(test)]
 mod packets;
 #[cfg(test)]
 mod transcripts;
@@ -127,7 +129,13 @@ impl World {
     }
 
     fn with_config(settings: Settings, config: config::Session) -> Self {
-        let voices = vec![Voice { name: "voice".into(), sample_rate: MODEL_RATE, language: None, is_untimed: false }];
+        let voice = |name: &str, language: &str, sample_rate| Voice {
+            name: name.into(),
+            sample_rate,
+            language: Some(language.into()),
+            is_untimed: false,
+        };
+        let voices = vec![voice("voice", "en", MODEL_RATE), voice("german", "de", 2 * MODEL_RATE)];
         let capabilities = Arc::new(Capabilities {
             languages: ["en", "de", "es", "fr"].map(Into::into).into(),
             thinker_model: Some("script".into()),

@@ -116,7 +116,8 @@ impl Responses {
             None => {
                 // A turn that the server answers by itself has left the last reply playing, or has stopped it.
                 let prompt = Prompt { conversation, playback: &self.playback, vision, despite_acks: open.is_unasked() };
-                let completion = open.completion(cx, prompt);
+                let completion = open.completion(cx, prompt, sources.transcriber.caller_language(cx).as_deref());
+                self.open[index].change_voice(cx, &mut self.playback, completion.delivery);
                 let speculation = sources.speculator.claim(cx, &completion);
                 speculation
                     .unwrap_or_else(|| (cx.jobs.submit(Owner::Responses, Job::Reply(completion)), VecDeque::new()))

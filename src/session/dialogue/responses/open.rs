@@ -10,11 +10,12 @@ use crate::protocol::*;
 use crate::session::audio::check_rate;
 use crate::session::conversation::{Conversation, new_id};
 use crate::session::dialogue::context::Context;
+use crate::session::dialogue::language::follow_caller;
 use crate::session::dialogue::prompt::Prompt;
 use crate::session::dialogue::vision::{Frames, Vision};
 use crate::session::output::Pcm;
 use crate::session::playback::{PlaybackLog, Spoken};
-use crate::session::settings::check;
+use crate::session::settings::{check, named_voice};
 
 /// Why a response opens.
 pub enum Cause {
@@ -63,6 +64,7 @@ pub struct OpenResponse {
     instructions: Option<String>,
     tools: Tools,
     sound: Option<Sound>,
+    has_named_voice: bool,
     /// What it answers, if that is not the conversation.
     input: Option<Conversation>,
     /// It waits for the transcripts of the jobs up to this one.
@@ -86,6 +88,13 @@ struct Sound {
     rate: u32,
     /// To the rate that echo is recognised at.
     monitor: Option<Resampler>,
+}
+
+impl Sound {
+    fn new(cx: &Context, delivery: Delivery) -> Self {
+        let rate = cx.capabilities.voices[delivery.voice].sample_rate;
+        Self { delivery, rate, monitor: Resampler::new(rate, MODEL_RATE).ok() }
+    }
 }
 
 /// What the end of a response means for the rest of the session.
@@ -121,15 +130,12 @@ impl OpenResponse {
             latency: Latency::default(),
             frames: FrameCounts::default(),
         };
-        let sound = delivery.map(|delivery| {
-            let rate = cx.capabilities.voices[delivery.voice].sample_rate;
-            Sound { delivery, rate, monitor: Resampler::new(rate, MODEL_RATE).ok() }
-        });
         let mut open = Self {
             response,
+            has_named_voice: named_voice(&settings, &cx.capabilities).is_some(),
             instructions: settings.instructions,
             tools: settings.tools,
-            sound,
+            sound: delivery.map(|delivery| Sound::new(cx, delivery)),
             frames: if input.is_none() { vision.frames_for_reply(cx.now) } else { Frames::Chosen(Vec::new()) },
             input,
             last_input: cx.jobs.latest(),
@@ -267,7 +273,7 @@ impl OpenResponse {
         }
     }
 
-    pub fn completion(&self, cx: &Context, prompt: Prompt) -> Completion {
+    pub fn completion(&self, cx: &Context, prompt: Prompt, caller_language: Option<&str>) -> Completion {
         let (response, instructions) = (&self.response, self.instructions.as_deref());
         let mut messages = match &self.input {
             Some(input) => {
@@ -280,14 +286,30 @@ impl OpenResponse {
             prompt.show_frames(cx, &mut messages, frames);
         }
         let seed = cx.settings.chat.as_ref().and_then(|chat| chat.seed).unwrap_or_else(|| fastrand::u64(..));
-        Completion {
+        let mut reply = Completion {
             messages,
             tools: self.tools.clone(),
             sampling: Sampling { temperature: response.temperature.unwrap_or(0.0), seed },
             max_tokens: cx.max_tokens(response.max_tokens),
             delivery: self.delivery(),
             aside: !self.answers_conversation(),
+        };
+        if !self.has_named_voice && !reply.aside {
+            follow_caller(cx, caller_language, &mut reply);
         }
+        reply
+    }
+
+    /// The caller's language is known only once the response has its transcripts, which may be after it has opened.
+    pub fn change_voice(&mut self, cx: &Context, playback: &mut PlaybackLog, delivery: Option<Delivery>) {
+        let Some((sound, new)) = self.sound.as_mut().zip(delivery).filter(|(sound, new)| sound.delivery != *new) else {
+            return;
+        };
+        // A client that takes the voice's own rate keeps the one that it knows.
+        self.response.output_format.rate.get_or_insert(sound.rate);
+        self.response.voice = Some(cx.capabilities.voices[new.voice].name.clone());
+        *sound = Sound::new(cx, new);
+        playback.of_response_mut(&self.response.id).into_iter().for_each(|spoken| spoken.set_rate(sound.rate));
     }
 
     /// `reports` are the results that the job has already.
