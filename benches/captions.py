@@ -108,7 +108,9 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take only every Nth recording")
     options = parser.parse_args()
     truths = dict(list(recordings(options.folder).items())[:: options.every])
-    settings = {"transcription": {"delay": options.delay}} | ({"turn_detection": None} if options.manual else {})
+    settings: dict[str, object] = {"transcription": {"delay": options.delay}}
+    if options.manual:
+        settings["turn_detection"] = None
     with serving(antiphon) as (port, pid):
         whole = [hear_whole(port, file) for file in truths]
         start, spent = time.monotonic(), cpu_seconds(pid)

@@ -1,6 +1,7 @@
 """The console, in headless Chromium with a recording as its microphone."""
 
 import contextlib
+import re
 import shutil
 import subprocess
 
@@ -35,7 +36,8 @@ def test_a_conversation_with_a_barge_in(start_server, tmp_path):
     microphone = tmp_path / "microphone.wav"
     soundfile.write(microphone, np.concatenate([silence(6), speech("france"), silence(60)]), RATE, subtype="PCM_16")
     with console(server, microphone) as page:
-        expect(page.locator("#voice option")).to_have_count(2)
+        expect(page.locator("#voice option")).to_have_count(3)
+        page.get_by_label("Your words appear").select_option("while you speak")
         page.get_by_label("Instructions").fill("You are a helpful voice assistant.")
         page.get_by_role("button", name="Start talking").click()
         expect(page.get_by_role("status")).to_have_text("Listening")
@@ -44,7 +46,7 @@ def test_a_conversation_with_a_barge_in(start_server, tmp_path):
         expect(page.get_by_role("status")).to_have_text("Speaking")
 
         replies = page.locator("li.assistant")
-        expect(page.locator("li.user").nth(1)).to_contain_text("capital of France")
+        expect(page.locator("li.user").nth(1)).to_have_text(re.compile("^What is the capital of France.$"))
         expect(replies.nth(0).locator(".badge")).to_have_text("cut off")
         expect(replies.nth(0).locator("del")).not_to_be_empty()
         expect(replies.nth(1)).to_contain_text("Paris")

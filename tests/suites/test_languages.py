@@ -11,6 +11,7 @@ import soxr
 from caller import RATE, audio_of, silence, text_of, turn, words
 from huggingface_hub import hf_hub_download
 
+PARAKEET = "nvidia/parakeet-tdt-0.6b-v3"
 LJSPEECH = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 
@@ -30,7 +31,7 @@ def spoken(language, text):
 
 
 def test_the_voice_follows_the_caller_unless_the_client_has_named_one(start_server, call, tmp_path):
-    server = start_server(voices(tmp_path, english="en-us", german="de"))
+    server = start_server(f"[hearing]\nmodel = '{PARAKEET}'\n" + voices(tmp_path, english="en-us", german="de"))
     german = spoken("de", "Guten Tag, ich möchte heute Abend mit meiner Familie in die Stadt gehen.")
 
     def answer(caller, audio):

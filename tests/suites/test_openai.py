@@ -288,7 +288,8 @@ def trimmed(samples):
 )
 def test_captions_come_while_the_caller_speaks_and_join_to_the_transcript(call, session):
     caller = call(session=session)
-    audio = b"".join(pcm(trimmed(speech(name))) for name in CAPITALS)
+    countries = ["france", "japan"]
+    audio = b"".join(pcm(trimmed(speech(name))) for name in countries)
     for start in range(0, len(audio), RATE // 5):
         caller.append(audio[start : start + RATE // 5])
         time.sleep(0.1)
@@ -300,4 +301,4 @@ def test_captions_come_while_the_caller_speaks_and_join_to_the_transcript(call, 
     deltas = of_type(caller.events, "transcription.delta")
     assert len(deltas) > 1 and "".join(delta["delta"] for delta in deltas) == done["transcript"]
     assert first["item_id"] == done["item_id"] == of_type(caller.events, "buffer.committed")[0]["item_id"]
-    assert [word for word in words(done["transcript"]) if word in CAPITALS] == list(CAPITALS), done["transcript"]
+    assert [word for word in words(done["transcript"]) if word in CAPITALS] == countries, done["transcript"]

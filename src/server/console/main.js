@@ -28,7 +28,7 @@ function fail(message) {
 }
 
 function sendSettings() {
-  const input = { transcription: { model: "whisper-1" }, turn_detection: { type: find("detection").value } };
+  const input = { transcription: { delay: find("captions").value || null }, turn_detection: { type: find("detection").value } };
   const audio = { input, output: { voice: find("voice").value } };
   send({ type: "session.update", session: { type: "realtime", instructions: find("instructions").value || null, audio } });
 }
@@ -51,8 +51,10 @@ function receive(event) {
     case "input_audio_buffer.speech_stopped":
       call.isSpeaking = false;
       return;
+    case "conversation.item.input_audio_transcription.delta":
+      return turns.write(event.item_id, "user", event.delta);
     case "conversation.item.input_audio_transcription.completed":
-      return event.transcript ? turns.write(event.item_id, "user", event.transcript) : turns.remove(event.item_id);
+      return event.transcript ? undefined : turns.remove(event.item_id);
     case "response.output_item.added":
       call.isAnswering = true;
       return turns.write(event.item.id, "assistant", "");

@@ -21,6 +21,8 @@ use words::Words;
 
 /// A turn that was sent all at once has ended by now, and is heard whole.
 const FIRST_WAIT: Duration = Duration::from_millis(200);
+/// A turn's first word cannot settle in less.
+const SHORTEST_WINDOW: u64 = 1000 * MS;
 /// Captions that have fallen behind catch up in windows of this length.
 const LONGEST_WINDOW: u64 = 12_000 * MS;
 /// A pause that lasts this long after its draft settles all of that draft's words.
@@ -138,7 +140,8 @@ impl Captions {
     pub fn due_window(&self, cx: &Context, audio: &AudioInput) -> Option<Range<u64>> {
         let turn = self.turn.as_ref().filter(|turn| !turn.is_idle(audio))?;
         let is_due = audio.position() >= turn.heard_to + turn.timing.hop && self.poll_timeout()? <= cx.now;
-        let start = is_due.then(|| turn.window_start(cx, audio))?;
+        let start = turn.window_start(cx, audio);
+        let start = (is_due && audio.position() >= start + SHORTEST_WINDOW).then_some(start)?;
         Some(start..audio.position().min(start + LONGEST_WINDOW))
     }
 

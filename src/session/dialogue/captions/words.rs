@@ -41,10 +41,10 @@ struct Word {
 impl Word {
     fn is(&self, other: &Self) -> bool {
         let letters = |word: &Self| word.text.to_lowercase().replace(|letter: char| !letter.is_alphanumeric(), "");
-        // A word after a pause may be stretched back into it, and one before a pause forward.
         self.distance(other) <= JITTER && letters(self) == letters(other)
     }
 
+    /// By the nearer end, since either may be stretched into a pause.
     fn distance(&self, other: &Self) -> u64 {
         self.span.start.abs_diff(other.span.start).min(self.span.end.abs_diff(other.span.end))
     }
