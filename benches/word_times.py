@@ -19,7 +19,6 @@ from piper import PiperVoice
 
 RATE = 16_000
 VOICES = [f"en/en_US/{name}/medium/en_US-{name}-medium.onnx" for name in ("ljspeech", "john")]
-SENTENCES = 16
 
 
 class Word(NamedTuple):
@@ -64,7 +63,8 @@ def apart(voice: PiperVoice, sentence: str) -> list[Speech]:
 
 
 def placed(parts: list[Speech], longest_gap: float) -> Speech:
-    chance, sounds, words, now = np.random.default_rng(0), [], [], 0.0
+    sounds: list[np.ndarray] = []
+    chance, words, now = np.random.default_rng(0), [], 0.0
     for samples, own in parts:
         gap = np.zeros(int(chance.uniform(0.05, longest_gap) * RATE), np.float32)
         now += gap.size / RATE
@@ -76,10 +76,10 @@ def placed(parts: list[Speech], longest_gap: float) -> Speech:
 
 def recordings() -> dict[str, Speech]:
     lines = (ROOT / "benches/sentences.txt").read_text(encoding="utf-8").splitlines()
-    sentences = [line for line in lines if re.fullmatch(r"[A-Za-z ,']+[.?]", line)][:SENTENCES]
+    sentences = [line for line in lines if re.fullmatch(r"[A-Za-z ,']+[.?]", line)]
     files = ([hf_hub_download("rhasspy/piper-voices", file) for file in (name, f"{name}.json")] for name in VOICES)
     voices = [PiperVoice.load(model, card, include_alignments=True) for model, card in files]
-    samples, words = placed([part for line in sentences for voice in voices for part in fluent(voice, line)], 2)
+    samples, words = placed([part for n, line in enumerate(sentences) for part in fluent(voices[n % 2], line)], 2)
     noise = np.random.default_rng(0).normal(0, np.sqrt(np.mean(samples**2)) / 10**0.75, samples.size)
     return {
         "fluent sentences": (samples, words),
@@ -90,8 +90,8 @@ def recordings() -> dict[str, Speech]:
 
 def report(name: str, truth: list[Word], heard: list[Word]) -> None:
     """Only the words that were heard rightly can be compared."""
-    texts = ([plain(word.text) for word in words] for words in (truth, heard))
-    blocks = difflib.SequenceMatcher(None, *texts, autojunk=False).get_matching_blocks()
+    said, written = ([plain(word.text) for word in words] for words in (truth, heard))
+    blocks = difflib.SequenceMatcher(None, said, written, autojunk=False).get_matching_blocks()
     pairs = [(truth[a + n], heard[b + n]) for a, b, size in blocks for n in range(size)]
     errors = 1000 * np.abs([[one.start - other.start, one.end - other.end] for one, other in pairs])
     (start, end), worst = np.median(errors, axis=0), np.percentile(errors, 90)
