@@ -28,7 +28,7 @@ from test_neighbours import wait_until
 from watching import dial, held, metrics
 
 RATE = 16_000
-RECOGNISERS = ["openai/whisper-base"]
+RECOGNISERS = ["nvidia/parakeet-tdt-0.6b-v3", "openai/whisper-base"]
 ONLY_HEARING = "[thinker]\nenabled = false\n[talker]\nenabled = false\n[sight]\nenabled = false\n"
 LINES = {
     "france": "What is the capital of France?",
