@@ -5,6 +5,7 @@
 //! activation and residual are applied to each tile while it is still in the nearest cache.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::Scratch;
 use super::math::{activate, load_or, store_into};
@@ -19,12 +20,35 @@ use crate::compute::{Activation, Conv, ConvSpan, Merge, Shape};
 /// Below this many multiplications, waking another core costs more than it saves.
 const PARALLEL_FROM: usize = 64 << 10;
 
+/// The most pairs of tasks that can share their panels.
+const PAIRS: usize = 32;
+
 struct Product<'a> {
     x: &'a HostTensor,
     matrix: &'a Matrix,
     conv: &'a Conv<'a>,
     merge: Merge<'a, HostTensor>,
     out: Disjoint<'a, f32>,
+}
+
+/// A task's panels. Two tasks may start from either end of one strip and go on until they meet, so that neither waits
+/// for a core that woke late or runs slowly.
+struct Strip<'a> {
+    panels: Range<usize>,
+    is_backwards: bool,
+    /// How many the two have taken.
+    taken: Option<&'a AtomicUsize>,
+}
+
+impl Strip<'_> {
+    /// Each panel with the one after it. The last has itself again, which costs nothing to fetch.
+    #[inline(always)]
+    fn take(&self) -> impl Iterator<Item = (usize, usize)> {
+        let (Range { start, end }, len) = (self.panels.clone(), self.panels.len());
+        let at = move |index: usize| if self.is_backwards { end - 1 - index } else { start + index };
+        let is_free = move |_: &usize| self.taken.is_none_or(|taken| taken.fetch_add(1, Ordering::Relaxed) < len);
+        (0..len).take_while(is_free).map(move |index| (at(index), at((index + 1).min(len - 1))))
+    }
 }
 
 /// The part of one span that falls in a task's rows.
@@ -70,11 +94,19 @@ pub fn conv(
     let strips = threads.div_ceil(bands).min(panels);
 
     let product = Product { x, matrix, conv, merge, out: Disjoint::new(out) };
+    // With few rows a panel is over too soon to be worth a shared count.
+    let is_paired = total > TILE_ROWS && strips.is_multiple_of(2) && bands * strips <= 2 * PAIRS;
+    let taken = [const { AtomicUsize::new(0) }; PAIRS];
     pool.run(bands * strips, &|task, scratch| {
         let tiles = share(tiles, bands, task / strips);
         let rows = tiles.start * TILE_ROWS..(tiles.end * TILE_ROWS).min(total);
-        let panels = share(panels, strips, task % strips);
-        dispatch!(matrix.isa, s => product.run(s, rows, panels, &mut scratch.staged));
+        let sharers = 1 + usize::from(is_paired);
+        let strip = Strip {
+            panels: share(panels, strips / sharers, task % strips / sharers),
+            is_backwards: task % sharers == 1,
+            taken: is_paired.then(|| &taken[task / 2]),
+        };
+        dispatch!(matrix.isa, s => product.run(s, rows, &strip, &mut scratch.staged));
     });
 }
 
@@ -92,7 +124,7 @@ impl Product<'_> {
     }
 
     #[inline(always)]
-    fn run<S: Simd>(&self, s: S, rows: Range<usize>, panels: Range<usize>, staged: &mut Staged) {
+    fn run<S: Simd>(&self, s: S, rows: Range<usize>, strip: &Strip, staged: &mut Staged) {
         let Self { matrix, conv, .. } = *self;
         s.vectorize(
             #[inline(always)]
@@ -101,9 +133,8 @@ impl Product<'_> {
         let tiles: usize = self.pieces(&rows).map(|piece| piece.rows.len().div_ceil(TILE_ROWS)).sum();
         let width = if matrix.activation.is_gated() { LANES } else { PANEL };
         let mut tile = Tile::ZERO;
-        for panel in panels.clone() {
-            // The last panel has no next, and fetches itself again, which costs nothing.
-            let mut ahead = matrix.prefetch((panel + 1).min(panels.end - 1), tiles);
+        for (panel, next) in strip.take() {
+            let mut ahead = matrix.prefetch(next, tiles);
             let cols = panel * width..matrix.cols.min((panel + 1) * width);
             for piece in self.pieces(&rows) {
                 for first in (0..piece.rows.len()).step_by(TILE_ROWS) {
