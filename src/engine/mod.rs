@@ -10,6 +10,7 @@ mod deadline;
 mod devices;
 mod direct;
 mod fading;
+mod inbox;
 mod job;
 mod jobs;
 mod leases;
@@ -43,11 +44,12 @@ pub use admission::{Applicant, Tenant};
 use devices::Devices;
 pub use devices::Machine;
 pub use direct::{Narrator, ThinkerTrial};
+pub use inbox::Inbox;
 pub use job::*;
 use message::JobKey;
 use pipeline::Pipeline;
 use scheduler::{Admit, Request, Scheduler};
-pub use stopwatch::{Inbox, time_job, time_streams};
+pub use stopwatch::{time_job, time_streams};
 
 /// A handle on the scheduler and its stage workers.
 #[derive(Clone)]

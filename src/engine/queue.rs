@@ -105,9 +105,9 @@ impl RunQueue {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::engine::Inbox;
     use crate::engine::deadline::Timing;
     use crate::engine::job::{JobId, Voice};
-    use crate::engine::stopwatch::Inbox;
 
     const MS: Duration = Duration::from_millis(1);
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 
-use super::stopwatch::Inbox;
+use super::Inbox;
 use super::*;
 use crate::media::{MODEL_RATE, read_audio};
 use crate::metrics::METRICS;

@@ -4,9 +4,9 @@ use std::convert::Infallible;
 
 use super::*;
 use crate::compute::Cpu;
+use crate::engine::Inbox;
 use crate::engine::deadline::Timing;
 use crate::engine::job::{JobId, Report};
-use crate::engine::stopwatch::Inbox;
 use crate::models::batch::{Batch, Bound, Sequence, SessionId, Status};
 use crate::models::parity::cpu;
 
