@@ -194,6 +194,8 @@ pub struct Capabilities {
     pub hearing_model: String,
     /// The ISO 639 codes that hearing knows.
     pub languages: Vec<String>,
+    /// That of a session which names none, unless it is detected.
+    pub default_language: Option<String>,
     /// `None` on a server that only transcribes.
     pub thinker_model: Option<String>,
     /// What holds a thinker of our own to its tools' schemas.

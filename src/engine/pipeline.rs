@@ -46,7 +46,10 @@ impl<'a, B: Backend> Pipeline<'a, B> {
         let mut pipeline = Self {
             config,
             pool: WorkerPool::new(devices, scheduler),
-            capabilities: Capabilities::default(),
+            capabilities: Capabilities {
+                default_language: Some(config.hearing.language.to_lowercase()).filter(|code| code != "auto"),
+                ..Capabilities::default()
+            },
             first_stages: FirstStages::default(),
             audio_encoders: Inlets::new(),
         };

@@ -90,6 +90,8 @@ pub struct Utterance {
     pub translates: bool,
     /// The first words are enough, and soon is better than exact.
     pub is_glimpse: bool,
+    /// It begins in mid-speech, and may end there too.
+    pub is_excerpt: bool,
     /// No detector has found speech in it yet, and any part that has none is to give no words.
     pub needs_vad: bool,
 }

@@ -60,6 +60,10 @@ def test_a_lone_word_stays_in_the_calls_language(server, call):
     )
 
 
+def test_a_greeting_that_opens_a_call_keeps_its_language(server):
+    assert words(upload(server, espeak("de", "Guten Morgen.")).text) == ["guten", "morgen"]
+
+
 @pytest.mark.parametrize(
     ("language", "text"),
     [
@@ -78,6 +82,7 @@ def test_whisper_hears_the_languages_that_parakeet_lacks(server):
     for fields in [{}, {"language": "zh"}, {"extra_body": {"languages": ["en", "zh"]}}]:
         heard = upload(server, sound, **fields)
         assert heard.language == "zh" and "上海" in heard.text, heard
+    assert "上海" in upload(server, np.append(silence(6), sound)).text
     assert re.search("[\u3040-\u9fff]", upload(server, speech("france"), language="ja").text)
 
 

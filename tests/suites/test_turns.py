@@ -200,7 +200,9 @@ def test_speech_longer_than_whispers_window_is_heard_whole(server):
     assert [word for word in heard if word in names] == names
 
 
-def test_written_forms_are_spoken_as_words(server, tmp_path):
+def test_written_forms_are_spoken_as_words(start_server, tmp_path):
+    # Whisper writes figures again, where Parakeet would write the words.
+    server = start_server("")
     text = "The **total** is $3.50 🎉, and it is `98.6` degrees.\n\n| left | right |\n|---|---|\n"
     subprocess.run(
         [BINARY, "say", text, "-o", tmp_path / "said.wav", "--config", ROOT / "configs/tiny.toml"], check=True

@@ -26,7 +26,7 @@ pub enum HubError {
     Unknown { name: String, status: u16 },
     #[error("{name} is gated: accept its terms at {endpoint}/{name} and set HF_TOKEN")]
     Gated { name: String, endpoint: String },
-    #[error("{0} is not in the cache, and HF_HUB_OFFLINE forbids downloading it")]
+    #[error("{0} is not in the cache, and HF_HUB_OFFLINE forbids downloading it; `antiphon pull` fetches it")]
     Offline(String),
     #[error("cannot download {what} from {endpoint}: {cause}")]
     Network { what: String, endpoint: String, cause: String },

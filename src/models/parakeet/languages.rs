@@ -30,6 +30,11 @@ pub fn script(code: &str) -> Script {
     }
 }
 
+/// One of the model's languages that is always taken for another.
+pub fn is_undetectable(code: &str) -> bool {
+    LANGUAGES.contains(&(code, None))
+}
+
 fn model(code: &str) -> Option<Lang> {
     LANGUAGES.iter().find(|(own, _)| *own == code)?.1
 }

@@ -4,6 +4,7 @@
 mod entry;
 mod languages;
 mod lead_in;
+mod margins;
 mod phrases;
 mod router;
 mod routes;

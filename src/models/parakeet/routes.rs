@@ -4,15 +4,13 @@
 //! leave that in doubt, so a call in one language pays for one model.
 
 use super::{languages, lead_in};
-use crate::models::roles::{Transcript, Utterance};
+use crate::models::roles::{TimedWord, Transcript, Utterance};
 use crate::models::segments::SECOND;
 
 /// Parakeet's mean log-probability for a word is below this in languages that it does not know, and seldom otherwise.
-const DOUBTED: f32 = -0.3;
+pub const DOUBTED: f32 = -0.3;
 /// The same, for words that do not look like their language either.
 const DOUBTED_IF_ODD: f32 = -0.12;
-/// Shorter sound that gave no words is taken for noise.
-const SHORTEST_UNHEARD: usize = 3 * SECOND / 2;
 /// Whisper names the language from this much.
 const SAMPLE: usize = 5 * SECOND;
 
@@ -51,18 +49,22 @@ impl Routes {
     }
 
     pub fn after_parakeet(&self, utterance: &Utterance, heard: Transcript) -> Route {
+        if heard.words.is_empty() {
+            // Parakeet has none for noise, but also for many a lone word, and for many languages that it lacks.
+            let is_known = utterance.language.as_ref().is_none_or(|code| self.whisper.contains(code));
+            let again = Utterance { needs_vad: true, ..utterance.clone() };
+            return if is_known { Route::Whisper(again) } else { Route::Done(heard) };
+        }
         let is_odd = languages::likeliest(&heard.text, &self.parakeet) != Some(&heard.language);
         let least = if is_odd { DOUBTED_IF_ODD } else { DOUBTED };
-        let is_doubted = match heard.words.len() {
-            0 => utterance.samples.len() >= SHORTEST_UNHEARD,
-            count => heard.words.iter().map(|word| word.log_prob).sum::<f32>() < least * count as f32,
-        };
+        let is_doubted = mean_log_prob(&heard.words) < least;
         let clear = languages::clear_language(&heard.text, &self.parakeet).filter(|_| heard.words.len() >= 3);
         let allowed = if utterance.language.is_some() { utterance.language.as_slice() } else { &utterance.languages };
-        let has_strayed = clear.is_some_and(|code| !allowed.is_empty() && !allowed.iter().any(|own| own == code));
+        let has_strayed = clear.is_some_and(|code| !allowed.is_empty() && !allowed.contains(code))
+            && !allowed.iter().any(|code| languages::is_undetectable(code));
         if let [language] = allowed {
-            // A short word is taken for a foreign one, or lost if that is in another script. English has its lead-in.
-            let may_have_strayed = (heard.words.is_empty() || is_doubted && heard.words.len() <= 2) && language != "en";
+            // A short word is easily taken for a foreign one. English has its lead-in.
+            let may_have_strayed = is_doubted && heard.words.len() <= 2 && language != "en";
             let is_redone = (has_strayed || may_have_strayed) && self.whisper.contains(language);
             return if is_redone { Route::Whisper(in_language(utterance, language)) } else { Route::Done(heard) };
         } else if has_strayed {
@@ -81,14 +83,12 @@ impl Routes {
         if is_settled || languages.len() < 2 {
             return Route::Done(heard);
         }
-        let start =
-            heard.words.first().map_or(0, |first| (first.start_ms as usize * SECOND / 1000).saturating_sub(SECOND / 2));
+        let start = (heard.words[0].start_ms as usize * SECOND / 1000).saturating_sub(SECOND / 2);
         let sample = Utterance {
             samples: utterance.samples.iter().skip(start).take(SAMPLE).copied().collect(),
             likely_language: Some(heard.language.clone()).filter(|_| !is_doubted).or(utterance.likely_language.clone()),
             languages,
             is_glimpse: true,
-            needs_vad: heard.words.is_empty(),
             ..Utterance::default()
         };
         Route::Identify(sample, heard)
@@ -103,6 +103,10 @@ impl Routes {
             Route::Done(Transcript { language: sample.language, ..heard })
         }
     }
+}
+
+pub fn mean_log_prob(words: &[TimedWord]) -> f32 {
+    words.iter().map(|word| word.log_prob).sum::<f32>() / words.len() as f32
 }
 
 fn in_language(utterance: &Utterance, code: &str) -> Utterance {

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use super::phrases::Phrases;
+use super::routes::{DOUBTED, mean_log_prob};
 use super::search::{Emission, Rules};
 use super::vocabulary::Vocabulary;
-use super::{languages, lead_in};
+use super::{languages, lead_in, margins};
 use crate::compute::TokenMask;
 use crate::media::MODEL_RATE;
 use crate::models::conformer::{Features, Frontend, WINDOW_S};
@@ -52,17 +53,28 @@ impl Transcription {
 
     /// Moves on to the next window that is audible, or to a second look at the only one.
     pub fn next_window(&mut self, frontend: &Frontend) -> Option<Features> {
-        let samples = &self.utterance.samples;
+        let Utterance { ref samples, is_excerpt, needs_vad, .. } = self.utterance;
         while self.segment.end < samples.len() {
-            self.segment = next_segment(samples, self.segment.end, WINDOW_S);
-            if is_audible(&samples[self.segment.clone()], self.utterance.needs_vad) {
-                return Some(frontend.compute(&samples[self.segment.clone()]));
+            // Margins take a part of a second.
+            self.segment = next_segment(samples, self.segment.end, WINDOW_S - usize::from(is_excerpt));
+            let window = &samples[self.segment.clone()];
+            if is_audible(window, needs_vad) {
+                return Some(if is_excerpt {
+                    frontend.compute(&margins::around(window))
+                } else {
+                    frontend.compute(window)
+                });
             }
         }
         let is_lone = (1..=2).contains(&self.words.len()) && samples.len() <= lead_in::LONGEST;
         let is_doubted = is_lone && !lead_in::is_short_answer(&self.words) && !self.utterance.is_glimpse;
-        let is_english =
-            self.languages.iter().any(|code| code == "en") && (self.languages.len() == 1 || self.likely() == "en");
+        // With no sign of the language yet, two clear words are taken as they are: "Guten Tag".
+        let is_english = match (&self.languages[..], &self.utterance.likely_language) {
+            ([only], _) => only == "en",
+            (allowed, _) if !allowed.iter().any(|code| code == "en") => false,
+            (_, Some(likely)) => likely == "en",
+            (_, None) => self.words.len() == 1 || mean_log_prob(&self.words) < DOUBTED,
+        };
         let has_looked = std::mem::replace(&mut self.has_lead_in, true);
         (is_doubted && is_english && !has_looked).then(|| frontend.compute(&lead_in::before(samples)))
     }
@@ -80,7 +92,11 @@ impl Transcription {
             }
             return;
         }
-        let mut words = vocabulary.words(emissions, start_ms, end_ms);
+        let mut words =
+            vocabulary.words(emissions, start_ms, if self.utterance.is_excerpt { u32::MAX } else { end_ms });
+        if self.utterance.is_excerpt {
+            margins::remove(&mut words, start_ms, end_ms);
+        }
         self.confidence = self.confidence.or(emissions.first().map(|first| first.log_prob.exp()));
         // Random weights doubt every word, and a session would take them all for noise.
         if vocabulary.is_stand_in {

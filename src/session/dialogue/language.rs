@@ -11,19 +11,21 @@ const NAMES: &str = "ar Arabic, bg Bulgarian, ca Catalan, cs Czech, cy Welsh, da
     sq Albanian, sr Serbian, sv Swedish, sw Swahili, te Telugu, tr Turkish, uk Ukrainian, ur Urdu, vi Vietnamese, \
     zh Chinese";
 
-/// For a spoken reply whose voice the client has not named, and which that voice cannot give in the `caller`'s language.
+/// For a spoken reply whose voice the client has not named. Where both it and the `caller` speak English, nothing changes.
 ///
 /// The thinker is told after the caller's last words, so all of the prompt that was prefilled ahead is still of use.
 pub fn follow_caller(cx: &Context, caller: Option<&str>, reply: &mut Completion) {
     let voices = &cx.capabilities.voices;
     let Some((delivery, caller)) = reply.delivery.as_mut().zip(caller) else { return };
-    let Some(own) = voices[delivery.voice].language.as_deref().filter(|own| *own != caller) else { return };
+    let Some(own) = voices[delivery.voice].language.as_deref().filter(|own| [*own, caller] != ["en"; 2]) else {
+        return;
+    };
     let fitting = voices.iter().position(|voice| voice.language.as_deref() == Some(caller));
     delivery.voice = fitting.unwrap_or(delivery.voice);
     let language = if fitting.is_some() { caller } else { own };
     let name = NAMES.split(", ").find_map(|entry| entry.strip_prefix(language)?.strip_prefix(' '));
     let question = reply.messages.iter_mut().rfind(|message| message.role == Role::User);
-    if let Some((question, name)) = question.zip(name).filter(|_| caller != "en") {
+    if let Some((question, name)) = question.zip(name) {
         question.text += &format!("\n\nAnswer in {name}.");
     }
 }

@@ -431,10 +431,11 @@ impl Transcriber {
         Utterance { samples, language, likely_language, languages, prompt, keywords, ..Utterance::default() }
     }
 
-    /// The call's language, unless the client has since ruled it out.
+    /// The config's language or else the call's, unless the client has ruled it out.
     fn detected_language(&self, cx: &Context) -> Option<String> {
         let allowed = languages(&cx.settings);
-        self.language.clone().filter(|code| allowed.is_empty() || allowed.contains(code))
+        let configured = cx.capabilities.default_language.clone().filter(|_| allowed.is_empty());
+        configured.or(self.language.clone().filter(|code| allowed.is_empty() || allowed.contains(code)))
     }
 
     fn settled_words(&self) -> Transcript {

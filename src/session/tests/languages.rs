@@ -40,6 +40,24 @@ fn a_response_that_opened_before_the_transcript_changes_its_voice_but_not_its_ra
 }
 
 #[test]
+fn the_configs_language_and_a_default_voice_that_is_not_english_both_count() {
+    use crate::engine::Voice;
+    let change: [fn(&mut Capabilities); 2] = [
+        |own| own.default_language = Some("de".into()),
+        |own| own.voices[0] = Voice { language: Some("es".into()), ..own.voices[0].clone() },
+    ];
+    let cases = [("en", 1, "Answer in German."), ("es", 0, "Answer in Spanish.")];
+    for (change, (language, voice, note)) in change.into_iter().zip(cases) {
+        let world = World::with_capabilities(manual(), Default::default(), change);
+        let mut world = World { words: QUESTION, language, ..world };
+        world.append(&SPEECH);
+        [commit(), respond()].into_iter().for_each(|command| world.send(command));
+        world.finish_jobs();
+        assert_eq!(world.delivery(), (Some(voice), note.into()));
+    }
+}
+
+#[test]
 fn a_named_voice_a_written_reply_and_one_outside_the_conversation_are_left_alone() {
     let cases = [
         (ResponseOptions { voice: Some("marin".into()), ..Default::default() }, Some(1), "Answer in German."),

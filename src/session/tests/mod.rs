@@ -129,6 +129,10 @@ impl World {
     }
 
     fn with_config(settings: Settings, config: config::Session) -> Self {
+        Self::with_capabilities(settings, config, |_| {})
+    }
+
+    fn with_capabilities(settings: Settings, config: config::Session, change: fn(&mut Capabilities)) -> Self {
         let voice = |name: &str, language: &str, sample_rate| Voice {
             name: name.into(),
             sample_rate,
@@ -136,15 +140,16 @@ impl World {
             is_untimed: false,
         };
         let voices = vec![voice("voice", "en", MODEL_RATE), voice("german", "de", 2 * MODEL_RATE)];
-        let capabilities = Arc::new(Capabilities {
+        let mut capabilities = Capabilities {
             languages: ["en", "de", "es", "fr"].map(Into::into).into(),
             thinker_model: Some("script".into()),
             voices,
             max_pictures: 8,
             framing: crate::media::Framing::Square(1),
             ..Default::default()
-        });
-        let (config, now) = (Arc::new(config), Instant::now());
+        };
+        change(&mut capabilities);
+        let (capabilities, config, now) = (Arc::new(capabilities), Arc::new(config), Instant::now());
         let intake = Intake::new(settings.clone(), Arc::clone(&config), Arc::clone(&capabilities), now);
         let dialogue = Dialogue::new("session".into(), settings, config, capabilities, now);
         Self {

@@ -14,7 +14,7 @@ use crate::media::FRAME;
 use crate::protocol::{OverlapReason, TurnDetection};
 pub use completeness::{Completeness, completeness};
 pub use foreground::{Foreground, Voice};
-pub use overlap::{EXPECTED_WORDS, Overlapping, has_words, is_sentence, is_unspaced, judge};
+pub use overlap::{EXPECTED_WORDS, Overlapping, has_words, is_sentence, judge};
 
 const MS: u64 = SAMPLES_PER_MS;
 /// After a pause this long the words so far are transcribed, in case they are all.

@@ -1,6 +1,7 @@
 //! What a sound over a reply is, going by its words.
 
 use crate::protocol::OverlapReason;
+use crate::text::is_unspaced;
 
 /// Given to hearing as what came before. One syllable has no context of its own, and is easily misspelt.
 pub const EXPECTED_WORDS: &str =
@@ -43,11 +44,6 @@ pub fn has_words(transcript: &str) -> bool {
 /// Three words, or as much in a script that has no spaces.
 pub fn is_sentence(text: &str) -> bool {
     text.split_whitespace().count() >= 3 || text.matches(is_unspaced).count() >= 5
-}
-
-/// Whether it is of a script that puts no spaces between words.
-pub fn is_unspaced(letter: char) -> bool {
-    matches!(letter, '\u{e00}'..'\u{f00}' | '\u{3040}'..'\u{a000}')
 }
 
 pub(super) fn words(text: &str) -> Vec<String> {

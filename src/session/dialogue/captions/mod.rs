@@ -46,11 +46,11 @@ struct Timing {
 impl Timing {
     fn of(delay: Delay) -> Self {
         let [hop, context, least_after, most_after] = match delay {
-            Delay::Minimal => [320, 1000, 160, 800],
-            Delay::Low => [400, 1500, 240, 1100],
-            Delay::Medium => [480, 2000, 320, 1400],
-            Delay::High => [1000, 3000, 800, 2000],
-            Delay::Highest => [2000, 4000, 1600, 3000],
+            Delay::Minimal => [320, 1000, 240, 1000],
+            Delay::Low => [480, 1500, 480, 1800],
+            Delay::Medium => [480, 1800, 720, 2000],
+            Delay::High => [1000, 3000, 1200, 2500],
+            Delay::Highest => [2000, 4000, 2000, 3500],
         }
         .map(|ms| ms * MS);
         Self { hop, context, least_after, most_after }
@@ -226,8 +226,15 @@ impl Turn {
 
     /// Makes an utterance of the audio from `start` on into a pass.
     pub fn prepare(&self, start: u64, utterance: Utterance) -> Utterance {
-        let language = utterance.language.clone().or(self.language.clone());
-        Utterance { language, earlier: self.words.before(start), needs_times: true, ..utterance }
+        let is_excerpt = start > self.earliest;
+        let mut pass = Utterance { earlier: self.words.before(start), needs_times: true, is_excerpt, ..utterance };
+        // A caller who is said to speak several languages may change in mid-turn.
+        if pass.languages.len() > 1 {
+            pass.likely_language = self.language.clone().or(pass.likely_language);
+        } else {
+            pass.language = pass.language.or(self.language.clone());
+        }
+        pass
     }
 
     /// Gives the transcript that the turn has if it ends with this window. It begins with all that has been sent.

@@ -8,12 +8,15 @@ use std::ops::Range;
 
 use crate::engine::TimedWord;
 use crate::session::input::SAMPLES_PER_MS as MS;
-use crate::session::turns::{has_words, is_unspaced};
+use crate::session::turns::has_words;
+use crate::text::is_unspaced;
 
 /// Two passes may place one word this far apart.
 const JITTER: u64 = 320 * MS;
 /// No word is taken to be longer, so that none can hold a window open.
 const LONGEST_WORD: u64 = 1500 * MS;
+/// The same for a number in figures, which may be a whole telephone number.
+const LONGEST_NUMBER: u64 = 8000 * MS;
 /// More of the settled words than any window reaches back over.
 const RECENT_WORDS: usize = 48;
 /// A word this likely needs no second pass.
@@ -40,8 +43,7 @@ struct Word {
 
 impl Word {
     fn is(&self, other: &Self) -> bool {
-        let letters = |word: &Self| word.text.to_lowercase().replace(|letter: char| !letter.is_alphanumeric(), "");
-        self.distance(other) <= JITTER && letters(self) == letters(other)
+        self.distance(other) <= JITTER && letters(&self.text) == letters(&other.text)
     }
 
     /// By the nearer end, since either may be stretched into a pause.
@@ -77,13 +79,18 @@ impl Words {
         };
         let mut words: Vec<Word> = heard.into_iter().map(read).collect();
         if let Some(last) = last {
-            let same = (0..words.len()).filter(|&at| words[at].is(last)).min_by_key(|&at| words[at].distance(last));
-            let is_old = |word: &&Word| word.span.start.midpoint(word.span.end) <= last.span.end;
-            let known = same.map_or_else(|| words.iter().take_while(is_old).count(), |at| at + 1);
-            let repeated = words.drain(..known).next_back();
-            match repeated {
-                Some(own) => self.closing = own.text[own.text.trim_end_matches(CLOSING_MARKS).len()..].into(),
-                None => words.iter_mut().take(1).for_each(|first| put_space_before(&mut first.text)),
+            let known = self.count_repeated(window.start, &words);
+            let ends_alike = words[..known].last().is_some_and(|own| letters(&own.text) == letters(&last.text));
+            let grown = words.iter().enumerate().find_map(|(at, word)| Some((at, self.growth(word)?)));
+            if let Some((at, growth)) = grown.filter(|_| !ends_alike) {
+                words.splice(..=at, [growth]);
+                self.closing.clear();
+            } else {
+                let repeated = words.drain(..known).next_back();
+                match repeated {
+                    Some(own) => self.closing = own.text[own.text.trim_end_matches(CLOSING_MARKS).len()..].into(),
+                    None => words.iter_mut().take(1).for_each(|first| put_space_before(&mut first.text)),
+                }
             }
         } else {
             words.drain(..words.iter().take_while(|word| !has_words(&word.text)).count());
@@ -92,10 +99,38 @@ impl Words {
         self.tentative = words;
     }
 
+    /// How many of a window's words are the settled ones again. The text decides, and times only break ties, since a
+    /// word near a window's edge may be placed far from where the next pass places it.
+    fn count_repeated(&self, start: u64, words: &[Word]) -> usize {
+        let settled = Vec::from_iter(self.recent.iter().map(|(_, word)| word).filter(|word| word.span.end > start));
+        let Some(last) = settled.last() else { return 0 };
+        let expected = Vec::from_iter(settled.iter().map(|word| letters(&word.text)));
+        let heard = Vec::from_iter(words.iter().take(2 * settled.len() + 2).map(|word| letters(&word.text)));
+        let misfit = |count: usize| {
+            let too_early = words.get(count).map_or(0, |next| last.span.end.saturating_sub(next.span.start));
+            let too_late = words[..count].last().map_or(0, |own| own.span.start.saturating_sub(last.span.start));
+            (strsim::generic_levenshtein(&expected, &heard[..count].to_vec()), too_early + too_late)
+        };
+        (0..=heard.len()).min_by_key(|count| misfit(*count)).unwrap_or(0)
+    }
+
+    /// What a word adds to the last settled ones, if it begins with them, as "415-555" does with "415".
+    fn growth(&self, word: &Word) -> Option<Word> {
+        let mut starts = self.recent.iter().filter(|(_, own)| own.span.start.abs_diff(word.span.start) <= JITTER);
+        let rest = starts.find_map(|(offset, _)| {
+            let known = letters(&self.settled[*offset..]);
+            let (at, _) = word.text.char_indices().find(|(at, _)| letters(&word.text[..*at]) == known)?;
+            Some(&word.text[at..]).filter(|rest| at > 0 && has_words(rest))
+        })?;
+        let span = self.settled_end().min(word.span.end)..word.span.end;
+        Some(Word { text: rest.into(), span, is_trusted: word.is_trusted })
+    }
+
     /// Settles the trusted words that end `least` before a window's edge, and any that ends `most` before it.
     pub fn settle(&mut self, edge: u64, least: u64, most: u64) {
         let is_ready = |&(at, word): &(usize, &Word)| {
-            let age = edge.saturating_sub(word.span.end.min(word.span.start + LONGEST_WORD));
+            let longest = if word.is_number() { LONGEST_NUMBER } else { LONGEST_WORD };
+            let age = edge.saturating_sub(word.span.end.min(word.span.start + longest));
             // The last word may be the start of a longer one, and a number's digits are regrouped as it goes on.
             let is_whole = self.tentative[at + 1..].iter().any(|later| !(word.is_number() && later.is_number()));
             age >= most || (age >= least && word.is_trusted && is_whole)
@@ -151,6 +186,10 @@ impl Words {
     }
 }
 
+fn letters(text: &str) -> String {
+    text.to_lowercase().replace(|letter: char| !letter.is_alphanumeric(), "")
+}
+
 fn put_space_before(text: &mut String) {
     if !text.starts_with(|first: char| first.is_whitespace() || is_unspaced(first)) {
         text.insert(0, ' ');
@@ -204,6 +243,30 @@ mod tests {
         assert_eq!(pass(&mut words, 0, "no no no"), "no no");
         assert_eq!(pass(&mut words, 80, "no no no no way"), "no no no no");
         assert_eq!(pass(&mut words, 600, "know know way out"), "no no no no way");
+    }
+
+    #[test]
+    fn a_word_that_moves_or_is_spelled_anew_is_not_sent_twice() {
+        let mut words = Words::default();
+        assert_eq!(pass(&mut words, 0, "they all appear to"), "they all appear");
+        assert_eq!(pass(&mut words, 200, "they all apparently agree with it"), "they all appear agree with");
+        assert_eq!(pass(&mut words, 1200, "apparently agree with us now"), "they all appear agree with us");
+    }
+
+    #[test]
+    fn a_number_that_goes_on_after_a_part_has_settled_loses_and_repeats_nothing() {
+        let mut words = Words::default();
+        for (text, end_ms, expected) in
+            [(" 415.", 1000, "415"), (" 415-555", 2400, "415-555"), (" 4155550132.", 4200, "415-5550132")]
+        {
+            words.hear(&(0..5000 * MS), vec![TimedWord { text: text.into(), end_ms, ..TimedWord::default() }]);
+            let before = words.settled().to_owned();
+            words.settle(u64::from(end_ms) * MS, 300 * MS, 1500 * MS);
+            assert_eq!(words.settled(), before, "it reaches the window's edge");
+            words.settle_all();
+            assert_eq!(words.settled(), expected);
+        }
+        assert_eq!(words.text(), "415-5550132.");
     }
 
     #[test]
