@@ -68,6 +68,7 @@ def test_a_greeting_that_opens_a_call_keeps_its_language(server):
     ("language", "text"),
     [
         ("de", "Wie spät ist es jetzt in Berlin?"),
+        ("de", "Wie viele Tage hat eine Woche?"),
         ("es", "¿Cuál es la capital de Francia?"),
         ("ru", "Какая сегодня погода в Москве?"),
     ],

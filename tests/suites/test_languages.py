@@ -42,6 +42,11 @@ def test_the_voice_follows_the_caller_unless_the_client_has_named_one(start_serv
         return events[-1]["response"], words(text_of(events))
 
     free, named = (call(server, session={"audio": {"output": {"voice": voice}}}) for voice in ("marin", "english"))
-    (followed, _), (kept, _), (back, said) = answer(free, german), answer(named, german), answer(free, turn("france"))
+    (followed, answered), (kept, _), (back, said) = (
+        answer(free, german),
+        answer(named, german),
+        answer(free, turn("france")),
+    )
     assert [reply["audio"]["output"]["voice"] for reply in (followed, kept, back)] == ["german", "english", "marin"]
     assert followed["usage"]["input_tokens"] > kept["usage"]["input_tokens"] and "paris" in said
+    assert {"ich", "die", "und", "ist", "mit", "nicht", "das"} & set(answered), answered

@@ -17,6 +17,16 @@ const LANGUAGES: [(&str, Option<Lang>); 25] = [
     ("uk", Some(Lang::Ukr)),
 ];
 
+/// Nearly every English sentence has one of these, and they are rare in the other languages.
+const ENGLISH: &str = "about and any are at be been but by can could did does eight five for four from get give has have \
+    hello how if it know like much my need nine not of okay one or our please seven she should six tell thank thanks \
+    that the there they this three time two us want what when where which who why with would yes you your zero";
+
+pub fn has_english(text: &str) -> bool {
+    let is_listed = |word: &str| ENGLISH.split(' ').any(|listed| listed.eq_ignore_ascii_case(word));
+    text.split(|letter: char| !letter.is_alphabetic()).any(is_listed)
+}
+
 /// English comes first.
 pub fn codes(is_multilingual: bool) -> Vec<String> {
     LANGUAGES[..if is_multilingual { LANGUAGES.len() } else { 1 }].iter().map(|(code, _)| (*code).into()).collect()

@@ -55,7 +55,8 @@ impl Routes {
             let again = Utterance { needs_vad: true, ..utterance.clone() };
             return if is_known { Route::Whisper(again) } else { Route::Done(heard) };
         }
-        let is_odd = languages::likeliest(&heard.text, &self.parakeet) != Some(&heard.language);
+        let likeliest = languages::likeliest(&heard.text, &self.parakeet);
+        let is_odd = likeliest != Some(&heard.language);
         let least = if is_odd { DOUBTED_IF_ODD } else { DOUBTED };
         let is_doubted = mean_log_prob(&heard.words) < least;
         let clear = languages::clear_language(&heard.text, &self.parakeet).filter(|_| heard.words.len() >= 3);
@@ -71,7 +72,10 @@ impl Routes {
             return Route::Whisper(utterance.clone());
         }
 
-        let is_as_expected = heard.language == utterance.likely_language.as_deref().unwrap_or("en");
+        // A short sentence is too little for the detector to overrule English, even if it has no English in it.
+        let is_unenglish =
+            is_odd && heard.language == "en" && heard.words.len() >= 3 && !languages::has_english(&heard.text);
+        let is_as_expected = heard.language == utterance.likely_language.as_deref().unwrap_or("en") && !is_unenglish;
         let is_settled = !is_doubted && (is_as_expected || clear.is_some())
             || is_as_expected && lead_in::is_short_answer(&heard.words);
         // Words that Parakeet is sure of are in one of its languages, and show the script.
@@ -84,9 +88,10 @@ impl Routes {
             return Route::Done(heard);
         }
         let start = (heard.words[0].start_ms as usize * SECOND / 1000).saturating_sub(SECOND / 2);
+        let written = if is_unenglish { likeliest } else { Some(&heard.language) };
         let sample = Utterance {
             samples: utterance.samples.iter().skip(start).take(SAMPLE).copied().collect(),
-            likely_language: Some(heard.language.clone()).filter(|_| !is_doubted).or(utterance.likely_language.clone()),
+            likely_language: written.cloned().filter(|_| !is_doubted).or(utterance.likely_language.clone()),
             languages,
             is_glimpse: true,
             ..Utterance::default()

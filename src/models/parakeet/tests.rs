@@ -180,6 +180,7 @@ fn whisper_is_asked_only_where_parakeet_cannot_serve() {
     let english = "I would like to know whether the shop will be open on the morning of the holiday.";
     for (utterance, transcript, expected) in [
         (asked("", "", ""), heard(english, "en", -0.1), "done en"),
+        (asked("", "", ""), heard("Wie viele Tage hat eine Woche?", "en", 0.0), "which of en de es"),
         (asked("", "", ""), heard("No.", "en", -0.6), "done en"),
         (asked("", "", "de"), heard("Wie spät ist es?", "de", -0.1), "done de"),
         (asked("", "", ""), heard("Как дела?", "bg", -0.1), "which of ru uk"),

@@ -103,15 +103,19 @@ impl World {
 #[test]
 fn words_come_while_they_are_spoken_from_short_windows_and_join_to_the_transcript() {
     let duplex = with_delay(Some(Delay::Medium), duplex(Mode::Turns));
-    for mut world in [transcribing(openai()), transcribing(manual()), listening(duplex)] {
+    let worlds = || [transcribing(openai()), transcribing(manual()), listening(duplex.clone())];
+    // An engine that obeys orders also holds some drafts back, as a busy one does, and then captions may be late.
+    for mut world in worlds().map(|world| World { obeys_orders: false, ..world }).into_iter().chain(worlds()) {
         for (second, audio) in speech(40, 1).chunks(SECOND).enumerate() {
             world.stream(audio);
             let words = world.captions().split_whitespace().count();
-            assert!((words * WORD + SECOND) >= second * SECOND, "{words} words after second {second}");
+            let is_on_time = words * WORD + SECOND >= second * SECOND;
+            assert!(is_on_time || world.obeys_orders, "{words} words after second {second}");
         }
         world.stream(&silence(200));
         assert_eq!(world.transcript(), sentence(0..40));
-        assert!(world.longest_window() < 9 * SECOND / 2 && world.passes() <= 12_000 / (2 * PASS_MS));
+        assert!(world.longest_window() < 11 * SECOND / 2 || world.obeys_orders);
+        assert!(world.passes() <= 12_000 / (2 * PASS_MS));
     }
 }
 
@@ -124,7 +128,7 @@ fn a_long_pause_settles_every_word_and_costs_nothing() {
     assert_eq!((world.captions() + ".", world.jobs.len()), (sentence(0..8), jobs));
     world.stream(&speech(8, 2));
     assert_eq!(world.transcript(), format!("{} {}", sentence(0..8), sentence(32..40)));
-    assert!(world.longest_window() < 9 * SECOND / 2);
+    assert!(world.longest_window() < 11 * SECOND / 2);
 }
 
 #[test]

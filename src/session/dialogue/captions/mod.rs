@@ -47,10 +47,10 @@ impl Timing {
     fn of(delay: Delay) -> Self {
         let [hop, context, least_after, most_after] = match delay {
             Delay::Minimal => [320, 1000, 240, 1000],
-            Delay::Low => [480, 1500, 480, 1800],
-            Delay::Medium => [480, 1800, 720, 2000],
-            Delay::High => [1000, 3000, 1200, 2500],
-            Delay::Highest => [2000, 4000, 2000, 3500],
+            Delay::Low => [480, 1800, 400, 1600],
+            Delay::Medium => [480, 3000, 520, 2000],
+            Delay::High => [1000, 4000, 1200, 3000],
+            Delay::Highest => [2000, 6000, 2000, 3500],
         }
         .map(|ms| ms * MS);
         Self { hop, context, least_after, most_after }

@@ -20,7 +20,7 @@ const LONGEST_NUMBER: u64 = 8000 * MS;
 /// More of the settled words than any window reaches back over.
 const RECENT_WORDS: usize = 48;
 /// A word this likely needs no second pass.
-const SURE: f32 = -0.1;
+const SURE: f32 = -0.05;
 const CLOSING_MARKS: [char; 14] = ['.', ',', '!', '?', ';', ':', '…', '。', '，', '、', '！', '？', '；', '：'];
 
 #[derive(Default)]
@@ -86,7 +86,10 @@ impl Words {
                 words.splice(..=at, [growth]);
                 self.closing.clear();
             } else {
-                let repeated = words.drain(..known).next_back();
+                // The last settled word may have been written as several: "415 555" for "415-555".
+                let is_part = |word: &&Word| !ends_alike && word.span.start.midpoint(word.span.end) <= last.span.end;
+                let parts = words[known..].iter().take_while(is_part).count();
+                let repeated = words.drain(..known + parts).next_back();
                 match repeated {
                     Some(own) => self.closing = own.text[own.text.trim_end_matches(CLOSING_MARKS).len()..].into(),
                     None => words.iter_mut().take(1).for_each(|first| put_space_before(&mut first.text)),
@@ -249,8 +252,16 @@ mod tests {
     fn a_word_that_moves_or_is_spelled_anew_is_not_sent_twice() {
         let mut words = Words::default();
         assert_eq!(pass(&mut words, 0, "they all appear to"), "they all appear");
-        assert_eq!(pass(&mut words, 200, "they all apparently agree with it"), "they all appear agree with");
+        assert_eq!(pass(&mut words, 80, "they all apparently agree with it"), "they all appear agree with");
         assert_eq!(pass(&mut words, 1200, "apparently agree with us now"), "they all appear agree with us");
+    }
+
+    #[test]
+    fn a_word_that_is_later_written_as_two_is_not_sent_twice() {
+        let mut words = Words::default();
+        words.hear(&(0..900 * MS), vec![TimedWord { text: " alright".into(), end_ms: 600, ..TimedWord::default() }]);
+        words.settle_all();
+        assert_eq!(pass(&mut words, 0, "all right then we go"), "alright then we");
     }
 
     #[test]
