@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import jiwer
+import numpy as np
 import soundfile
 from harness import ANTIPHON, ROOT, antiphon, serving
 from huggingface_hub import hf_hub_download
@@ -60,17 +61,24 @@ def hearing(folder: str) -> None:
 
 def digits() -> None:
     """Ten telephone numbers in each of three voices. A digit that is wrong, missing or extra counts against it."""
-    draw, numbers, heard = random.Random(0), [], []
+    draw, numbers = random.Random(0), []
+    # The seconds of silence before and after the speech.
+    framings = {"framed as the detector frames a turn": (0.3, 0.1), "cut at the first sound": (0.0, 0.0)}
+    heard: dict[str, list[str]] = {name: [] for name in framings}
     with tempfile.TemporaryDirectory() as folder, serving(antiphon) as (port, _):
         for voice in 10 * ["en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high"]:
             number, file = draw.choices(DIGITS, k=10), Path(folder) / "number.wav"
             text = ", ".join(" ".join(group) for group in (number[:3], number[3:6], number[6:])) + "."
             subprocess.run([ANTIPHON, "say", text, "--voice", voice, "-o", file], check=True)
-            transcript = re.sub(r"\d", lambda digit: f" {DIGITS[int(digit[0])]} ", transcribe(port, file, True))
             numbers.append(" ".join(number))
-            heard.append(" ".join(re.findall(r"[^\W\d]+", transcript.lower())))
-    whole = sum(map(str.__eq__, numbers, heard))
-    print(f"over G.711: {1 - jiwer.wer(numbers, heard):.1%} of digits right, and {whole} of {len(numbers)} numbers")
+            samples, rate = soundfile.read(file)
+            for name, (before, after) in framings.items():
+                soundfile.write(file, np.pad(samples, (int(before * rate), int(after * rate))), rate)
+                transcript = re.sub(r"\d", lambda digit: f" {DIGITS[int(digit[0])]} ", transcribe(port, file, True))
+                heard[name].append(" ".join(re.findall(r"[^\W\d]+", transcript.lower())))
+    for name, texts in heard.items():
+        whole = sum(map(str.__eq__, numbers, texts))
+        print(f"{name}: {1 - jiwer.wer(numbers, texts):.1%} of digits right, and {whole} of {len(numbers)} numbers")
 
 
 def speech() -> None:
