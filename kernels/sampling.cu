@@ -13,6 +13,8 @@ struct Rule {
     int top_k;
     // The first two have a bit for each token. An empty mask allows them all.
     List mask, earlier, scored;
+    // Pairs of a token and the bits of what is added to its logit, in rising order.
+    List offsets;
     // Where its token, that token's log-probability and its scores go, or -1 for a row that only pads a batch.
     int result;
 };
@@ -83,9 +85,21 @@ pick_tokens(const float* logits, int count, const Rule* rules, const unsigned* l
     logits += static_cast<size_t>(blockIdx.x) * count;
     const auto has = [&](List bits, int token) { return token / 32 < bits.length && lists[bits.start + token / 32] >> token % 32 & 1; };
     const auto allows = [&](int token) { return rule.mask.length == 0 || has(rule.mask, token); };
+    const auto offset = [&](int token) {
+        for (int low = 0, high = rule.offsets.length / 2; low < high;) {
+            const int middle = (low + high) / 2, found = lists[rule.offsets.start + 2 * middle];
+            if (found == token) return __uint_as_float(lists[rule.offsets.start + 2 * middle + 1]);
+            if (found < token) low = middle + 1;
+            else high = middle;
+        }
+        return 0.0f;
+    };
     const auto logit = [&](int token) {
         const float plain = logits[token];
-        return !has(rule.earlier, token) ? plain : plain < 0.0f ? plain * rule.penalty : plain / rule.penalty;
+        const float weakened = !has(rule.earlier, token) ? plain : plain < 0.0f ? plain * rule.penalty : plain / rule.penalty;
+        // Adding zero would change the sign of a negative zero, and so its rank.
+        const float added = offset(token);
+        return added == 0.0f ? weakened : weakened + added;
     };
     const float total = log_sum_exp(logits, count, shared);
     for (int i = threadIdx.x; i < rule.scored.length; i += threads) {

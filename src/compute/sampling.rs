@@ -6,7 +6,7 @@ use std::ops::{Deref, Range};
 use super::Shape;
 use super::host::HostTensor;
 
-/// How to choose a token. The mask and the penalty come first, and then the cuts in the order of their fields.
+/// How to choose a token. The mask, the penalty and the offsets come first, and then the cuts in the order of their fields.
 #[derive(Clone, Copy, Debug)]
 pub struct SamplingParams<'a> {
     /// Zero takes the likeliest token.
@@ -17,6 +17,8 @@ pub struct SamplingParams<'a> {
     /// Divides the positive logits of the `earlier` tokens and multiplies the negative ones, once each.
     pub repetition_penalty: f32,
     pub earlier: &'a [u32],
+    /// Tokens in rising order, each with what is then added to its logit.
+    pub offsets: &'a [(u32, f32)],
     /// Leaves out tokens that are less likely than this share of the favourite, before the temperature.
     pub min_p: f32,
     /// Keeps this many of the likeliest, and the first of equals. Zero keeps all.
@@ -40,6 +42,7 @@ impl Default for SamplingParams<'_> {
             mask: None,
             repetition_penalty: 1.0,
             earlier: &[],
+            offsets: &[],
             min_p: Self::MIN_P,
             top_k: 0,
             top_p: 1.0,
@@ -113,17 +116,21 @@ pub(super) struct Rule {
     mask: Range<usize>,
     earlier: Range<usize>,
     scored: Range<usize>,
+    /// Pairs of a token and the bits of its offset.
+    offsets: Range<usize>,
     /// Where its token, that token's log-probability and its scores are among the words of the results.
     result: usize,
 }
 
 impl Rule {
-    pub const WORDS: usize = 13;
+    pub const WORDS: usize = 15;
 
     /// As `kernels/sampling.cu` reads it.
     pub fn words(&self) -> impl Iterator<Item = u32> {
         let floats = [self.temperature, self.draw, self.log_min_p, self.top_p, self.penalty].map(f32::to_bits);
-        let lists = [&self.mask, &self.earlier, &self.scored].into_iter().flat_map(|list| [list.start, list.len()]);
+        let lists = [&self.mask, &self.earlier, &self.scored, &self.offsets]
+            .into_iter()
+            .flat_map(|list| [list.start, list.len()]);
         let counts = [self.top_k.min(i32::MAX as usize)].into_iter().chain(lists).chain([self.result]);
         floats.into_iter().chain(counts.map(|count| count as u32))
     }
@@ -161,6 +168,8 @@ impl Rules {
                 lists.resize(lists.len().max(word + 1), 0);
                 lists[word] |= 1 << (token % 32);
             }
+            let earlier = start..lists.len();
+            lists.extend(own.offsets.iter().flat_map(|(token, offset)| [*token, offset.to_bits()]));
             all.push(Rule {
                 temperature: own.temperature,
                 draw: own.draw,
@@ -169,7 +178,8 @@ impl Rules {
                 penalty: own.repetition_penalty,
                 top_k: own.top_k,
                 mask: own.mask.and(latest.clone()).map_or(0..0, |(_, words)| words),
-                earlier: start..lists.len(),
+                offsets: earlier.end..lists.len(),
+                earlier,
                 scored: append(lists, own.scored),
                 result,
             });
@@ -239,16 +249,19 @@ impl HostSampler {
     ) {
         let Self { rules, results, penalised, candidates } = self;
         for (row, rule) in rules.round(round, logits).iter().enumerate() {
-            let [mask, earlier, scored] =
-                [&rule.mask, &rule.earlier, &rule.scored].map(|list| &rules.lists[list.clone()]);
-            let logits = logits.row(row);
+            let [mask, earlier, scored, offsets] =
+                [&rule.mask, &rule.earlier, &rule.scored, &rule.offsets].map(|list| &rules.lists[list.clone()]);
+            let (logits, is_plain) = (logits.row(row), earlier.is_empty() && offsets.is_empty());
             penalised.clear();
-            if !earlier.is_empty() {
+            if !is_plain {
                 let weaken = |logit: f32| if logit < 0.0 { logit * rule.penalty } else { logit / rule.penalty };
                 let all = logits.iter().enumerate();
                 penalised.extend(all.map(|(token, &logit)| if has(earlier, token) { weaken(logit) } else { logit }));
+                for &[token, bits] in offsets.as_chunks().0 {
+                    penalised.get_mut(token as usize).into_iter().for_each(|logit| *logit += f32::from_bits(bits));
+                }
             }
-            let token = choose(if earlier.is_empty() { logits } else { penalised }, rule, mask, candidates) as u32;
+            let token = choose(if is_plain { logits } else { penalised }, rule, mask, candidates) as u32;
             let total = log_sum_exp(logits);
             results[rule.result] = token;
             for (out, &token) in results[rule.result + 1..].iter_mut().zip([token].iter().chain(scored)) {

@@ -190,6 +190,13 @@ fn top_k_top_p_and_the_penalty_each_shape_the_draws() {
 }
 
 #[test]
+fn an_offset_is_added_to_its_tokens_logit() {
+    let offsets = &[(1, 0.25_f32.ln()), (2, 4.0_f32.ln())];
+    let params = SamplingParams { temperature: 1.0, min_p: 0.0, offsets, ..SamplingParams::default() };
+    assert_eq!(counts([0.2, 0.4, 0.1, 0.3], 900, params), [180, 90, 360, 270]);
+}
+
+#[test]
 fn each_row_scores_its_own_tokens_whatever_its_mask() {
     let (b, mut samples) = (&mut Reference::of::<Cpu>(), Samples::default());
     let logits = b.tensor(&[1.0_f32, 3.0, 1.0, 1.0, 4.0, 1.0].map(f32::ln), 2);

@@ -373,6 +373,7 @@ fn sampling<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     let (logits, table) = (b.tensor(&logits, cols), random_tensor(b, rng, cols + 3, 1));
     let masks = [1, 2].map(|left| TokenMask::new(cols, |token| token % 3 != left));
     let earlier = Vec::from_iter((0..cols).map(|_| rng.u32(..cols as u32)));
+    let offsets = Vec::from_iter((0..cols as u32).step_by(3).map(|token| (token, rng.i32(-8..8) as f32 + 0.5)));
     let scored = [0, cols as u32 - 1, 1];
     let kinds = [(0.0, None), (0.0, Some(0)), (1.0, Some(0)), (0.6, Some(1)), (1.5, None)];
     let rules = kinds.repeat(3).into_iter().map(|(temperature, mask)| SamplingParams {
@@ -381,6 +382,7 @@ fn sampling<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
         mask: mask.map(|mask: usize| &masks[mask]),
         repetition_penalty: one_of(rng, &[1.0, 1.5]),
         earlier: &earlier[..rng.usize(..cols)],
+        offsets: &offsets[..one_of(rng, &[0, 1, offsets.len()])],
         min_p: one_of(rng, &[0.0, SamplingParams::MIN_P]),
         top_k: one_of(rng, &[0, 0, 1, 3, 50]),
         top_p: one_of(rng, &[1.0, 1.0, 0.83, 0.0]),

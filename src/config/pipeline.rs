@@ -155,6 +155,8 @@ pub struct Thinker {
     pub prefill_chunk: NonZeroUsize,
     /// The same, for a prompt that no caller is waiting for.
     pub background_chunk: NonZeroUsize,
+    /// Sample as the checkpoint's `generation_config.json` says, where a client does not.
+    pub use_generation_config: bool,
     pub gpus: Vec<usize>,
     pub workers: NonZeroUsize,
     /// Zero follows `server.max_sessions`.
@@ -173,6 +175,7 @@ impl Default for Thinker {
             cache_tokens: 0,
             prefill_chunk: count(64),
             background_chunk: count(16),
+            use_generation_config: false,
             gpus: Vec::new(),
             workers: count(1),
             mailbox: 0,

@@ -74,11 +74,18 @@ pub struct Completion {
     pub aside: bool,
 }
 
+/// What the client has asked for. The rest is left to the thinker.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Sampling {
     /// Zero is greedy.
-    pub temperature: f32,
-    pub seed: u64,
+    pub temperature: Option<f32>,
+    pub top_p: Option<f32>,
+    pub seed: Option<u64>,
+    /// Taken from the logit of each token that the reply has had: once, and for each time.
+    pub presence_penalty: Option<f32>,
+    pub frequency_penalty: Option<f32>,
+    /// Scales down the logit of each token that the prompt or the reply has had.
+    pub repetition_penalty: Option<f32>,
 }
 
 /// One result of a job. Results that were on their way can still arrive after a cancel or a failure.
@@ -167,12 +174,16 @@ pub enum CallPiece {
     Name(String),
     /// More of its JSON.
     Arguments(String),
+    /// See [`Call::extra`](crate::functions::Call::extra).
+    Extra(serde_json::Value),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ending {
     /// The reply was cut short by `max_tokens` or the end of the context.
     pub out_of_tokens: bool,
+    /// A remote thinker's content filter cut it short.
+    pub is_filtered: bool,
     /// Its words' times were guesses. They are better spread evenly over its sound, now that that is complete.
     pub is_untimed: bool,
     pub usage: Usage,

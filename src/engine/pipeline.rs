@@ -24,7 +24,7 @@ use crate::models::architecture::{Host, Part};
 use crate::models::batch::{self, Limits};
 use crate::models::footprint::Footprint;
 use crate::models::hub::Checkpoint;
-use crate::models::llama::Chat;
+use crate::models::llama::{Chat, GenerationConfig};
 use crate::models::registry::{self, Component};
 use crate::models::roles::{AudioEncoder, Decoder, Recogniser, Speech, Talker, Text, VisionEncoder, Vocoder};
 
@@ -207,7 +207,10 @@ impl<B: Backend> Host<B> for Pipeline<'_, B> {
             let (device, context, mut settings) =
                 (self.pool.devices.device(site), thinker.context_tokens.get(), thinker.clone());
             let decoder = load(device)?;
-            let chat = Chat::load(checkpoint, decoder.vocabulary())?;
+            let mut chat = Chat::load(checkpoint, decoder.vocabulary())?;
+            if thinker.use_generation_config && !checkpoint.is_random {
+                chat.sampling = GenerationConfig::load(checkpoint)?;
+            }
             device.synchronize()?;
             if settings.cache_tokens == 0 {
                 // A fifth is left for the scratch memory of long prompts and large batches.

@@ -1,22 +1,18 @@
 //! Which tokens may come next in a call, by llguidance.
 
-use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use llguidance::api::{ParserLimits, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokenizers::Tokenizer;
 
 use super::Tool;
+use super::schema::enforce;
 
 /// The compiler recurses through references, and has no bound of its own that fits an ordinary thread.
 const COMPILER_STACK_BYTES: usize = 64 << 20;
-/// The most that a schema's `allOf`, `anyOf` and `oneOf` may multiply out to.
-const MAX_ALTERNATIVES: usize = 500;
-/// The most JSON values that a schema may have once each `$ref` is written out, as the compiler may do.
-const MAX_VALUES: usize = 50_000;
 
 pub type Compiled = OnceLock<Result<Matcher, String>>;
 
@@ -55,12 +51,9 @@ impl Grammars {
 
     fn compiled<'a>(&self, tool: &'a Tool) -> Result<&'a Matcher, String> {
         let compile = || {
-            if written_out(&tool.parameters, &tool.parameters, &mut HashMap::new())? > MAX_VALUES {
-                return Err(format!("with each $ref written out it has more than {MAX_VALUES} values"));
-            } else if alternatives(&tool.parameters, &tool.parameters, &mut HashMap::new()) > MAX_ALTERNATIVES {
-                return Err(format!("its allOf, anyOf and oneOf multiply out to more than {MAX_ALTERNATIVES} cases"));
-            }
-            self.compile(format!("start: \" \" %json {} {}", schema(&tool.parameters), json!(self.closing)))
+            enforce(&tool.parameters, |schema| {
+                self.compile(format!("start: \" \" %json {schema} {}", json!(self.closing)))
+            })
         };
         let compile = || {
             std::thread::scope(|scope| {
@@ -117,76 +110,4 @@ impl Constraint {
 
 fn brief(cause: impl std::fmt::Display) -> String {
     format!("{cause:#}").lines().next().unwrap_or_default().chars().take(200).collect()
-}
-
-/// How many values a schema has with its references replaced. It refuses any that could lead elsewhere than they seem to.
-fn written_out<'a>(schema: &'a Value, root: &'a Value, known: &mut HashMap<&'a str, usize>) -> Result<usize, String> {
-    if !std::ptr::eq(schema, root) && (schema["$id"].is_string() || schema["$schema"].is_string()) {
-        return Err("only its root may have an $id or a $schema".into());
-    }
-    let mut count = 1_usize;
-    if let Some(uri) = schema["$ref"].as_str() {
-        if !known.contains_key(uri) {
-            let target = uri.strip_prefix('#').filter(|_| !uri.contains('%')).and_then(|pointer| root.pointer(pointer));
-            let target = target.ok_or_else(|| format!("the $ref {uri:.80} is no plain JSON pointer into it"))?;
-            known.insert(uri, 1);
-            let size = written_out(target, root, known)?;
-            known.insert(uri, size);
-        }
-        count = known[uri];
-    }
-    let fields = schema.as_object().into_iter().flat_map(|fields| fields.values());
-    for part in fields.chain(schema.as_array().into_iter().flatten()) {
-        count = count.saturating_add(written_out(part, root, known)?);
-    }
-    Ok(count)
-}
-
-/// The most cases that any part of a schema has once its combinations are multiplied out. The compiler does that
-/// with no bound on its memory.
-fn alternatives<'a>(schema: &'a Value, root: &'a Value, known: &mut HashMap<&'a str, usize>) -> usize {
-    let (mut nested, mut combined) = (1, 1_usize);
-    for (key, value) in schema.as_object().into_iter().flatten() {
-        let parts = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter();
-        let factor = match (key.as_str(), value.as_str()) {
-            ("$ref", Some(uri)) if known.contains_key(uri) => known[uri],
-            ("$ref", Some(uri)) => {
-                // A schema that refers to itself adds nothing to itself.
-                known.insert(uri, 1);
-                let target = uri.strip_prefix('#').and_then(|pointer| root.pointer(pointer));
-                let cases = target.map_or(1, |target| alternatives(target, root, known));
-                known.insert(uri, cases);
-                cases
-            }
-            ("allOf", _) => parts.map(|part| alternatives(part, root, known)).fold(1, usize::saturating_mul),
-            ("anyOf" | "oneOf", _) => parts.map(|part| alternatives(part, root, known)).fold(0, usize::saturating_add),
-            _ => {
-                nested = parts.map(|part| alternatives(part, root, known)).fold(nested, usize::max);
-                1
-            }
-        };
-        combined = combined.saturating_mul(factor.max(1));
-    }
-    combined.saturating_mul(nested)
-}
-
-/// The schema as it is enforced.
-fn schema(parameters: &Value) -> Value {
-    let mut schema = parameters.clone();
-    // In the oldest drafts a plain `id` changes what a reference means.
-    schema.as_object_mut().map(|fields| fields.shift_remove("$schema"));
-    // Left free, a small model invents parameters that no function takes.
-    let widening = ["additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"];
-    let is_listed = |name: &Value| name.as_str().is_some_and(|name| parameters["properties"].get(name).is_some());
-    if parameters["properties"].is_object()
-        && widening.iter().all(|key| parameters.get(key).is_none())
-        && parameters["required"].as_array().into_iter().flatten().all(is_listed)
-    {
-        schema["additionalProperties"] = false.into();
-    }
-    schema["type"] = "object".into();
-    // Spaced as chat templates space it. Lenient, since schemas made from types often have keywords that it lacks.
-    schema["x-guidance"] =
-        json!({"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": false, "lenient": true});
-    schema
 }

@@ -1,6 +1,7 @@
 //! The functions that a client lets the thinker call, and the grammars that keep its calls valid.
 
 mod grammar;
+mod schema;
 #[cfg(test)]
 mod tests;
 
@@ -9,6 +10,7 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
+use crate::text::without_nulls;
 pub use grammar::{Constraint, Grammars};
 
 pub const MAX_TOOLS: usize = 128;
@@ -48,12 +50,20 @@ pub struct Call {
     pub name: String,
     /// A JSON object, unless a client wrote it.
     pub arguments: String,
+    /// What a remote thinker gave with it and wants back, such as Gemini's thought signature.
+    pub extra: Option<Arc<Value>>,
 }
 
 impl Call {
     /// Always an object, since templates and endpoints refuse a conversation with anything else.
     pub fn parsed_arguments(&self) -> Value {
         serde_json::from_str(&self.arguments).ok().filter(Value::is_object).unwrap_or_else(|| json!({}))
+    }
+
+    /// As chat endpoints write it.
+    pub fn as_tool_call(&self) -> Value {
+        let function = json!({"name": self.name, "arguments": self.arguments});
+        without_nulls(json!({"id": self.id, "type": "function", "function": function, "extra_content": self.extra}))
     }
 }
 

@@ -45,6 +45,49 @@ fn tokens_chosen_at_random_still_make_valid_arguments() {
     }
 }
 
+fn accepts(tool: &Tool, value: &str) -> bool {
+    let (mut grammar, text) = (GRAMMARS.arguments(tool).unwrap(), format!(" {{\"x\": {value}}}}}"));
+    let tokens = TOKENIZER.encode(text, false).unwrap();
+    tokens.get_ids().iter().try_fold(false, |_, token| grammar.take(*token).ok()) == Some(true)
+}
+
+#[test]
+fn the_schemas_that_sdks_write_are_enforced_as_far_as_they_can_be() {
+    let text = |pattern: &str| json!({"type": "string", "pattern": pattern});
+    let range = |kind: &str, least: Value, most: Value| json!({"type": kind, "minimum": least, "maximum": most});
+    let address = r"^(?!\.)(?!.*\.\.)[\w.+-]+@([a-z0-9-]+\.)+[a-z]{2,}$";
+    let zod = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$";
+    let safe = (1_i64 << 53) - 1;
+    for (field, good, bad) in [
+        (text(address), r#""j.o@example.com""#, r#""jo at example""#),
+        (json!({"type": "string", "format": "email", "pattern": zod}), r#""j.o@example.com""#, r#""jo at example""#),
+        (json!({"anyOf": [text(address), {"type": "null"}]}), "null", r#""jo""#),
+        (json!({"type": "array", "items": text(r"^(?=.*(\d|[)]))(?<!x)[a-z0-9]{3}$")}), r#"["ab1"]"#, r#"["ab12"]"#),
+        (text(r"^(.)\1$"), r#""aa""#, "1"),
+        (text(r"\bcat\b"), r#""a cat""#, "1"),
+        (range("integer", i64::MIN.into(), i64::MAX.into()), "-42", "1.5"),
+        (range("integer", 0.into(), u64::MAX.into()), "42", "-1"),
+        (range("integer", (-safe).into(), safe.into()), "42", "1.5"),
+        (range("integer", i32::MIN.into(), i32::MAX.into()), "42", "2147483648"),
+        (range("number", f64::MIN.into(), f64::MAX.into()), "-2.5", "true"),
+        (range("number", f32::MIN.into(), f32::MAX.into()), "2.5", "true"),
+        (range("number", 0.into(), f64::MAX.into()), "2.5", "-2.5"),
+    ] {
+        let tool = Tool::new("f", "", Some(&of_x(field.clone()))).unwrap();
+        assert_eq!(GRAMMARS.check(std::slice::from_ref(&tool)), Ok(()), "{field}");
+        assert!(accepts(&tool, good) && !accepts(&tool, bad), "{field}");
+    }
+}
+
+#[test]
+fn a_refusal_names_the_function_and_the_field() {
+    for field in [json!({"type": "string", "pattern": "(a"}), json!({"type": "integer", "minimum": 2, "maximum": 1})] {
+        let tool = Tool::new("book", "", Some(&of_x(of_x(field)))).unwrap();
+        let cause = GRAMMARS.check(&[tool]).unwrap_err();
+        assert!(cause.contains("the tool book") && cause.contains(" x.x") && !cause.ends_with(':'), "{cause}");
+    }
+}
+
 #[test]
 fn a_hostile_schema_is_refused_by_name_or_is_harmless() {
     let either = |n: usize| json!({"anyOf": [{"required": [format!("a{n}")]}, {"required": [format!("b{n}")]}]});

@@ -137,11 +137,22 @@ pub struct ResponseOptions {
     pub voice: Option<String>,
     pub speed: Option<f32>,
     pub temperature: Option<f32>,
+    pub sampling: SamplingOptions,
     /// `Some(None)` takes the server's limit.
     pub max_tokens: Option<Option<usize>>,
     pub tools: ToolsPatch,
     /// Echoed with the response.
     pub metadata: Option<Value>,
+}
+
+/// What only a chat completion can set.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct SamplingOptions {
+    pub top_p: Option<f32>,
+    pub seed: Option<u64>,
+    pub presence_penalty: Option<f32>,
+    pub frequency_penalty: Option<f32>,
+    pub repetition_penalty: Option<f32>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

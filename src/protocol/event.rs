@@ -2,6 +2,7 @@
 //!
 //! Events are coarse: a dialect expands each into as many wire messages as its clients expect, or none.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::Value;
@@ -241,7 +242,7 @@ pub struct Item {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ItemKind {
     Message(Role),
-    FunctionCall { call_id: String, name: String, arguments: String },
+    FunctionCall { call_id: String, name: String, arguments: String, extra: Option<Arc<Value>> },
     FunctionCallOutput { call_id: String, output: String },
 }
 
@@ -325,8 +326,8 @@ impl CallItem {
     }
 
     pub fn item(&self, status: ItemStatus) -> Item {
-        let Call { id: call_id, name, arguments } = self.call.clone();
-        let kind = ItemKind::FunctionCall { call_id, name, arguments };
+        let Call { id: call_id, name, arguments, extra } = self.call.clone();
+        let kind = ItemKind::FunctionCall { call_id, name, arguments, extra };
         Item { id: self.item_id.clone(), kind, status, content: Vec::new() }
     }
 }
@@ -370,6 +371,8 @@ pub enum ResponseStatus {
     InProgress,
     Completed,
     OutOfTokens,
+    /// By a remote thinker's content filter.
+    Filtered,
     Cancelled(CancelReason),
     Failed(Error),
 }

@@ -47,7 +47,9 @@ pub fn not_found(item_id: &str) -> Error {
 pub fn size(item: &Item) -> usize {
     let call = match &item.kind {
         ItemKind::Message(_) => 0,
-        ItemKind::FunctionCall { call_id, name, arguments } => call_id.len() + name.len() + arguments.len(),
+        ItemKind::FunctionCall { call_id, name, arguments, extra } => {
+            call_id.len() + name.len() + arguments.len() + extra.as_ref().map_or(0, |extra| extra.to_string().len())
+        }
         ItemKind::FunctionCallOutput { call_id, output } => call_id.len() + output.len(),
     };
     item.id.len() + call + item.content.iter().map(|part| 32 + text(part).len()).sum::<usize>()
@@ -250,10 +252,15 @@ impl Conversation {
         let (mut calls, mut answered) = (HashMap::new(), HashSet::new());
         for item in self.up_to(before) {
             match &item.kind {
-                ItemKind::FunctionCall { call_id, name, arguments } if item.status == ItemStatus::Completed => {
+                ItemKind::FunctionCall { call_id, name, arguments, extra } if item.status == ItemStatus::Completed => {
                     calls.insert(
                         call_id,
-                        Call { id: call_id.clone(), name: name.clone(), arguments: arguments.clone() },
+                        Call {
+                            id: call_id.clone(),
+                            name: name.clone(),
+                            arguments: arguments.clone(),
+                            extra: extra.clone(),
+                        },
                     );
                 }
                 ItemKind::FunctionCallOutput { call_id, .. } => drop(answered.insert(call_id)),

@@ -51,7 +51,7 @@ impl Telemetry {
 fn report(Response { status, latency, usage, .. }: &Response) {
     let (status, cause) = match status {
         ResponseStatus::InProgress | ResponseStatus::Completed => ("completed", None),
-        ResponseStatus::OutOfTokens => ("incomplete", None),
+        ResponseStatus::OutOfTokens | ResponseStatus::Filtered => ("incomplete", None),
         ResponseStatus::Cancelled(_) => ("cancelled", None),
         // Not its message, which may quote the conversation.
         ResponseStatus::Failed(error) => ("failed", Some(tracing::field::debug(error.code))),

@@ -67,7 +67,7 @@ def convert(target):
 
 
 @contextlib.contextmanager
-def llama_server():
+def llama_server(template=TEMPLATE):
     """Gives its URL."""
     weights = FOLDER / "thinker.gguf"
     if not weights.exists():
@@ -75,8 +75,14 @@ def llama_server():
         partial.rename(weights)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-    flags = f"--port {port} --threads 1 --ctx-size 2048 --parallel 1 --offline --chat-template-file".split()
-    command = [FOLDER / "bin/llama-server", "--model", weights, *flags, TEMPLATE]
+    flags = f"--port {port} --threads 1 --ctx-size 2048 --parallel 1 --temp 0 --offline --chat-template-file".split()
+    command = [
+        FOLDER / "bin/llama-server",
+        "--model",
+        weights,
+        *flags,
+        template,
+    ]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         try:
             deadline = time.monotonic() + PATIENCE

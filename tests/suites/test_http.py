@@ -14,6 +14,7 @@ import openai
 import pytest
 import soundfile
 from caller import SPEECH, STORY, transcribe, words
+from calling import WEATHER
 from openai.types.audio import Transcription, TranscriptionVerbose
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pictures import CAT, COFFEE, DAMAGED, HUGE, encode
@@ -102,6 +103,32 @@ def test_a_small_file_cannot_take_much_memory(server, client):
     assert peak_mb() - before < 50
 
 
+def test_a_chat_calls_a_tool_and_answers_from_its_result(client):
+    tool = {"type": "function", "function": {key: value for key, value in WEATHER.items() if key != "type"}}
+    chat = {"model": "m", "messages": [user("What is the weather in Paris?")], "tools": [tool], "max_tokens": 40}
+    [choice] = client.chat.completions.create(**chat, tool_choice="required").choices
+    [made] = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    assert (made.function.name, json.loads(made.function.arguments)) == ("get_weather", {"city": "Paris"})
+    with client.chat.completions.stream(**chat, tool_choice="required") as stream:
+        [streamed] = stream.get_final_completion().choices[0].message.tool_calls
+    assert streamed.function.arguments == made.function.arguments
+    chat["messages"] += [choice.message, {"role": "tool", "tool_call_id": made.id, "content": "It is foggy in Paris."}]
+    assert "foggy" in words(client.chat.completions.create(**chat).choices[0].message.content)
+
+
+def test_a_chats_seed_top_p_and_penalties_shape_its_words(client):
+    def write(prompt="Invent a story about a boat.", **options):
+        reply = client.chat.completions.create(model="m", messages=[user(prompt)], max_tokens=24, **options)
+        return reply.choices[0].message.content
+
+    greedy = write()
+    assert write(temperature=1.5, seed=-1) == write(temperature=1.5, seed=-1) != write(temperature=1.5, seed=2)
+    assert write(temperature=1.5, top_p=0) == greedy
+    assert len(set(words(write(frequency_penalty=-2, presence_penalty=-2)))) < len(set(words(greedy)))
+    assert write(extra_body={"repetition_penalty": 3}) != greedy
+
+
 def test_speech_comes_in_each_format_and_says_the_words(server, client):
     def speak(**options):
         return client.audio.speech.create(
@@ -179,6 +206,9 @@ def test_a_bad_request_is_a_400_that_names_its_cause(server, client):
         (client.chat.completions.create, chat | {"n": 2}, "n is not supported"),
         (client.chat.completions.create, chat | {"response_format": {"type": "json_object"}}, "response_format"),
         (client.chat.completions.create, chat | {"temperature": 3}, "temperature"),
+        (client.chat.completions.create, chat | {"top_p": 2}, "top_p"),
+        (client.chat.completions.create, chat | {"seed": "one"}, "seed"),
+        (client.chat.completions.create, chat | {"messages": [{"role": "tool", "tool_call_id": "x"}]}, "earlier"),
         (client.chat.completions.create, chat | {"max_tokens": 0}, "max_tokens"),
         (client.chat.completions.create, chat | {"stop": [""]}, "stop"),
         (client.audio.speech.create, speech | {"input": "a" * 4097}, "4096"),

@@ -23,6 +23,12 @@ def thinker(tmp_path_factory):
         yield running
 
 
+def test_an_empty_conversation_gets_a_reply(call):
+    caller = call(session={"instructions": "", "output_modalities": ["text"], "max_output_tokens": 8})
+    caller.send("response.create")
+    assert text_of(caller.until("response.done"))
+
+
 def test_the_agents_sdk_has_a_spoken_question_answered_from_its_tool(thinker):
     set_tracing_disabled(True)
     cities, sound = [], bytearray()

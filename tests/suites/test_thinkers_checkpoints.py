@@ -41,6 +41,19 @@ def test_a_served_reply_is_the_one_that_transformers_wrote(name, start_server, c
     assert reply.strip() == expected["reply"].strip()
 
 
+def test_the_checkpoint_sets_the_sampling_only_when_the_config_says_so(start_server, call, tmp_path):
+    thinker = shutil.copytree(CHECKPOINTS / "qwen3", tmp_path / "thinker")
+    (thinker / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 5}))
+    for is_used, count in [("false", 1), ("true", 3)]:
+        server = start_server(
+            f'[thinker]\nmodel = "{thinker}"\ncontext_tokens = 512\nuse_generation_config = {is_used}\n'
+            '[talker]\nenabled = false\n[compute]\ndevice = "cpu"\n[hearing]\nmodel = "openai/whisper-tiny"'
+        )
+        for asked, expected in [({}, count), ({"temperature": 0}, 1)]:
+            replies = {text_of(call(server).ask("Hello.", max_output_tokens=16, **asked)) for _ in range(3)}
+            assert len(replies) == expected
+
+
 def refusal(tmp_path, thinker, profile="tiny", environment=None, weights="int8"):
     """The other stages' folders are empty, so a refusal of the thinker came before they were read."""
     settings = tomllib.loads((ROOT / f"configs/{profile}.toml").read_text())

@@ -27,6 +27,8 @@ ENVIRONMENT = os.environ | PROXY | {"ANTIPHON_THINKER_API_KEY": KEY, "RUST_LOG":
 DONE = b"data: [DONE]\n\n"
 # In a script, waits for the other side to close the connection.
 HANG = object()
+# The same, while it sends empty deltas.
+IDLE = object()
 
 
 @pytest.mark.slow
@@ -68,8 +70,25 @@ def test_a_turn_a_barge_in_and_a_call_through_llama_server(start_server, call):
         assert "foggy" in words(text_of(caller.until("response.done")))
 
 
+@pytest.mark.slow
+def test_a_template_that_insists_on_alternation_takes_any_conversation(start_server, call):
+    with llama_server(ROOT / "tests/fixtures/templates/strict.jinja") as url:
+        server = start_server("", "--thinker-url", f"{url}/v1", "--thinker-model", "smol")
+        caller = call(server, session={"output_modalities": ["text"], "max_output_tokens": 8, "temperature": 0})
+        caller.write("Hello there.", item={"role": "assistant"})
+        for role in [None, None, "system", "user"]:
+            if role:
+                caller.write("Be brief.", item={"role": role})
+            caller.send("response.create")
+            assert text_of(caller.until("response.done")), role
+
+
 def delta(**fields):
     return f"data: {json.dumps({'choices': [{'delta': fields}]})}\n\n".encode()
+
+
+def finish(reason):
+    return f"data: {json.dumps({'choices': [{'finish_reason': reason}]})}\n\n".encode() + DONE
 
 
 def call_delta(index, **function):
@@ -98,6 +117,10 @@ class Endpoint:
                 with contextlib.suppress(ConnectionError):
                     handler.rfile.read()
                 self.hangups.put(True)
+            elif piece is IDLE:
+                with contextlib.suppress(ConnectionError):
+                    while handler.wfile.write(delta(content="")):
+                        time.sleep(0.1)
             else:
                 handler.wfile.write(piece)
 
@@ -140,7 +163,9 @@ def test_a_failure_costs_one_response_and_not_the_session(remote, call):
         (200, [b"<html>Welcome</html>"], "stream of events"),
         (200, [delta(content="Half"), b'data: {"error": "Out of memory."}\n\n'], "Out of memory."),
         (200, [delta(content="Half")], "broke off"),
-        (200, [delta(content="Half"), b": ping\n\n", HANG], "nothing for 4 s"),
+        (200, [delta(reasoning="Hm."), finish("length")], "if it reasons first"),
+        (200, [delta(content=""), DONE], "empty reply"),
+        (200, [delta(content="Half"), b": ping\n\n", IDLE], "nothing for 4 s"),
     ]:
         endpoint.will(*pieces, status=status)
         response = caller.ask("Hello.")[-1]["response"]
@@ -196,6 +221,28 @@ def test_words_and_calls_are_passed_on_and_reasoning_is_not(remote, call, dialec
     _, _, first, fog, second, done = endpoint.requests.get()["messages"]
     assert fog == {"role": "tool", "tool_call_id": first["tool_calls"][0]["id"], "content": "Foggy."}
     assert json.loads(second["tool_calls"][0]["function"]["arguments"]) == {"minutes": 5} and done["role"] == "tool"
+
+
+def test_a_signed_call_goes_back_with_its_signature_and_its_sibling(remote, call):
+    server, endpoint = remote
+    caller = call(server, session={"tools": [WEATHER, TIMER], "output_modalities": ["text"]})
+    signature = {"google": {"thought_signature": "c2lnbmVk"}}
+    first = {"index": 0, "function": {"name": "get_weather", "arguments": '{"city": '}, "extra_content": signature}
+    pieces = [delta(tool_calls=[first]), call_delta(1, name="set_timer", arguments='{"minutes": ')]
+    endpoint.will(*pieces, call_delta(0, arguments='"Paris"}'), call_delta(1, arguments="5}"), DONE)
+    made = calls_of(caller.ask(QUESTION))
+    assert [json.loads(one["arguments"]) for one in made] == [{"city": "Paris"}, {"minutes": 5}]
+    for one in reversed(made):
+        answer(caller, one, "Fine.")
+    endpoint.will(delta(content="It is"), finish("content_filter"))
+    caller.send("response.create")
+    response = caller.until("response.done")[-1]["response"]
+    assert (response["status"], response["status_details"]["reason"]) == ("incomplete", "content_filter")
+    request = [endpoint.requests.get() for _ in range(2)][1]
+    *_, calls, one, other = request["messages"]
+    assert [own.get("extra_content") for own in calls["tool_calls"]] == [signature, None]
+    assert [own["id"] for own in calls["tool_calls"]] == [one["tool_call_id"], other["tool_call_id"]]
+    assert "temperature" not in request
 
 
 def test_pictures_are_sent_and_a_standing_request_goes_by_yes_and_no(remote, call):

@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::request;
 use super::stream::{self, Failure, Stream};
 use crate::config;
-use crate::engine::job::{Completion, Ending, JobError, Report};
+use crate::engine::job::{Completion, Ending, JobError, Report, Sampling};
 use crate::engine::message::Item;
 use crate::engine::thinker::{Emitter, Piece, Question};
 use crate::models::roles::Text;
@@ -65,7 +65,8 @@ impl Endpoint {
                 emitter.finish(ending, &mut last);
             }
             Question::Judge(messages) => {
-                let reply = Completion { messages, max_tokens: VERDICT_TOKENS, ..Completion::default() };
+                let sampling = Sampling { temperature: Some(0.0), ..Sampling::default() };
+                let reply = Completion { messages, sampling, max_tokens: VERDICT_TOKENS, ..Completion::default() };
                 last.push(Item::Report(Report::Odds(
                     self.judge(&reply).await.map_err(|failure| self.report(failure))?,
                 )));
@@ -110,7 +111,7 @@ impl Endpoint {
             let Some(bytes) = chunk.map_err(|cause| format!("broke off its stream: {}", root_of(cause)))? else {
                 break;
             };
-            // Comments that only keep the connection open are no sign of life.
+            // Comments and empty deltas that only keep the connection open are no sign of life.
             if stream.push(&bytes)? {
                 due = Instant::now() + patience;
                 send(std::mem::take(&mut stream.pieces)).await;

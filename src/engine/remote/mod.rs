@@ -3,6 +3,7 @@
 //! To the scheduler it is a worker with no device: it sends each job's request at once, and passes the reply on as it
 //! comes. Cancelling a job drops its request, which closes the connection.
 
+mod calls;
 mod endpoint;
 mod request;
 mod stream;

@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use crate::engine::job::{CallPiece, Completion, Ending, Usage};
+use super::calls::Calls;
+use crate::engine::job::{Completion, Ending, Usage};
 use crate::engine::thinker::Piece;
 use crate::functions::Tools;
 use crate::speech::HiddenSpans;
@@ -11,6 +12,8 @@ const MAX_EVENT_BYTES: usize = 1 << 20;
 /// For an endpoint that ignores the limit on tokens.
 const MAX_REPLY_BYTES: usize = 256 << 10;
 const MAX_EVENTS: usize = 1 << 18;
+const SPENT: &str = "used up the reply's tokens before it said anything; if it reasons first, turn that off in \
+    remote.extra_body, or raise session.max_reply_tokens";
 
 /// Why a request failed. Only the cause is logged, since the endpoint's own words may quote the conversation.
 #[derive(Debug)]
@@ -37,19 +40,14 @@ pub struct Stream<'a> {
     has_unparsed_call: bool,
     /// The reply is spoken and may call, so JSON in it can only be such a call.
     shuns_braces: bool,
-    calls: Vec<Call>,
-    /// It has begun a call past the limit, as an endpoint that ignores `parallel_tool_calls` may.
-    has_spare_calls: bool,
+    has_words: bool,
+    calls: Calls<'a>,
+    /// How many events have added something, if only reasoning.
+    signs_of_life: usize,
     finish_reason: Option<String>,
     usage: Usage,
     pub is_done: bool,
     pub pieces: Vec<Piece>,
-}
-
-struct Call {
-    index: Option<u64>,
-    id: Option<String>,
-    arguments: String,
 }
 
 impl<'a> Stream<'a> {
@@ -63,8 +61,9 @@ impl<'a> Stream<'a> {
             hidden: HiddenSpans::after_prompt(if opens_reasoning { "<think>" } else { "" }),
             has_unparsed_call: false,
             shuns_braces: delivery.is_some() && !tools.declared.is_empty(),
-            calls: Vec::new(),
-            has_spare_calls: false,
+            has_words: false,
+            calls: Calls::new(tools),
+            signs_of_life: 0,
             finish_reason: None,
             usage: Usage::default(),
             is_done: false,
@@ -72,9 +71,9 @@ impl<'a> Stream<'a> {
         }
     }
 
-    /// Says whether the bytes completed an event.
+    /// Says whether the bytes took the reply any further.
     pub fn push(&mut self, bytes: &[u8]) -> Result<bool, Failure> {
-        let before = self.events;
+        let before = self.signs_of_life;
         for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
             self.line.extend(piece);
             if self.line.len() + self.data.len() > MAX_EVENT_BYTES {
@@ -83,7 +82,7 @@ impl<'a> Stream<'a> {
                 self.end_line()?;
             }
         }
-        Ok(self.events > before)
+        Ok(self.signs_of_life > before)
     }
 
     /// Once the stream has ended, by `[DONE]` or otherwise.
@@ -93,25 +92,35 @@ impl<'a> Stream<'a> {
         } else if self.finish_reason.is_none() && !self.is_done {
             return Err("broke off its stream".into());
         }
-        let out_of_tokens = match self.finish_reason.as_deref() {
+        let [out_of_tokens, is_filtered] = match self.finish_reason.as_deref() {
             Some("error" | "abort") => return Err("gave up on the reply".into()),
-            reason => reason == Some("length"),
+            reason => ["length", "content_filter"].map(|own| reason == Some(own)),
         };
         if self.calls.is_empty() {
-            self.pieces.push(Piece::Words(self.hidden.push("", true)));
+            let rest = self.hidden.push("", true);
+            self.say(rest);
         }
-        if !out_of_tokens {
-            self.close_call()?;
+        if !out_of_tokens && !is_filtered {
+            self.calls.finish(&mut self.pieces)?;
             if self.calls.is_empty() && (self.tools.must_call() || self.has_unparsed_call) {
                 return Err("made no call that its server could parse; it may need tool calling turned on".into());
             }
         }
-        Ok(Ending { out_of_tokens, usage: self.usage, ..Ending::default() })
+        match (self.has_words || !self.calls.is_empty() || is_filtered, out_of_tokens) {
+            (true, _) => Ok(Ending { out_of_tokens, is_filtered, usage: self.usage, ..Ending::default() }),
+            (false, true) => Err(SPENT.into()),
+            (false, false) => Err("gave an empty reply".into()),
+        }
+    }
+
+    fn say(&mut self, words: String) {
+        self.has_words |= !words.trim().is_empty();
+        self.pieces.push(Piece::Words(words));
     }
 
     fn end_line(&mut self) -> Result<(), Failure> {
         let line = std::mem::take(&mut self.line);
-        if let Some(data) = line.strip_prefix(b"data:") {
+        if let Some(data) = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).strip_prefix(b"data:") {
             self.data.extend(data);
         } else if line.trim_ascii().is_empty() {
             match std::mem::take(&mut self.data).trim_ascii() {
@@ -138,67 +147,39 @@ impl<'a> Stream<'a> {
                 output_tokens: count(&usage["completion_tokens"]),
             };
         }
-        let text = choice["delta"]["content"].as_str().or(choice["delta"]["refusal"].as_str()).unwrap_or_default();
+        let (delta, bytes_before) = (&choice["delta"], self.reply_bytes);
+        let text = words(delta);
         // Words after a call could only be a guess at its result.
         if !text.is_empty() && self.calls.is_empty() && !self.has_unparsed_call {
-            let mut words = self.hidden.push(text, false);
+            let mut words = self.hidden.push(&text, false);
             let brace = words.find('{').filter(|_| self.shuns_braces);
             words.truncate(brace.unwrap_or(words.len()));
-            self.pieces.push(Piece::Words(words));
+            self.say(words);
             self.has_unparsed_call = brace.is_some() || (self.hidden.has_had_call && !self.tools.offered().is_empty());
         }
-        for piece in choice["delta"]["tool_calls"].as_array().into_iter().flatten() {
-            self.take_call(piece)?;
+        for piece in delta["tool_calls"].as_array().into_iter().flatten() {
+            self.reply_bytes += self.calls.take(piece, &mut self.pieces)?;
         }
         self.finish_reason = choice["finish_reason"].as_str().map(Into::into).or(self.finish_reason.take());
         (self.events, self.reply_bytes) = (self.events + 1, self.reply_bytes + text.len());
+        let is_filled = |key: &&str| ![Value::Null, "".into(), Value::Array(Vec::new())].contains(&delta[key]);
+        let may_reason = ["reasoning_content", "reasoning", "reasoning_details", "content"].iter().any(is_filled);
+        self.signs_of_life += usize::from(self.reply_bytes > bytes_before || may_reason);
         if self.reply_bytes > MAX_REPLY_BYTES || self.events > MAX_EVENTS {
             return Err("went on past any limit on a reply".into());
         }
         Ok(())
     }
+}
 
-    fn take_call(&mut self, piece: &Value) -> Result<(), Failure> {
-        let (index, id) = (piece["index"].as_u64(), piece["id"].as_str().filter(|id| !id.is_empty()));
-        let name = piece["function"]["name"].as_str().filter(|name| !name.is_empty());
-        // Some servers give every call one index, and tell them apart by id.
-        let has_new_id = |call: &Call| name.is_some() && id.is_some() && id != call.id.as_deref();
-        let is_new = self.calls.last().is_none_or(|last| last.index != index || has_new_id(last));
-        self.has_spare_calls |= is_new && self.calls.len() == self.tools.max_calls();
-        if self.has_spare_calls {
-            return Ok(());
-        } else if is_new {
-            let name = name.ok_or("sent a part of a call out of order")?;
-            if !self.tools.callable().into_iter().any(|place| self.tools.declared[place].name == name) {
-                return Err(Failure { cause: "called a function that it was not offered".into(), quote: name.into() });
-            }
-            self.close_call()?;
-            self.calls.push(Call { index, id: id.map(Into::into), arguments: String::new() });
-            self.pieces.push(Piece::Call(CallPiece::Name(name.into())));
+/// Mistral's content is a list of parts when it reasons.
+fn words(delta: &Value) -> String {
+    match &delta["content"] {
+        Value::String(text) if !text.is_empty() => text.clone(),
+        Value::Array(parts) => {
+            parts.iter().filter(|part| part["type"] == "text").filter_map(|part| part["text"].as_str()).collect()
         }
-        match &piece["function"]["arguments"] {
-            Value::Null => {}
-            Value::String(text) => self.add_arguments(text),
-            whole => self.add_arguments(&whole.to_string()),
-        }
-        Ok(())
-    }
-
-    fn add_arguments(&mut self, text: &str) {
-        self.calls.last_mut().into_iter().for_each(|call| call.arguments += text);
-        self.reply_bytes += text.len();
-        self.pieces.push(Piece::Call(CallPiece::Arguments(text.into())));
-    }
-
-    fn close_call(&mut self) -> Result<(), Failure> {
-        match self.calls.last().map(|call| call.arguments.trim()) {
-            Some("") => self.add_arguments("{}"),
-            Some(text) if !serde_json::from_str::<Value>(text).is_ok_and(|value| value.is_object()) => {
-                return Err("made a call whose arguments are no JSON object".into());
-            }
-            _ => {}
-        }
-        Ok(())
+        _ => delta["refusal"].as_str().unwrap_or_default().into(),
     }
 }
 

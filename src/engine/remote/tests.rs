@@ -1,9 +1,10 @@
 use serde_json::{Value, json};
 
+use super::request;
 use super::stream::Stream;
-use crate::engine::job::{CallPiece, Completion, Delivery};
+use crate::engine::job::{CallPiece, Completion, Delivery, Message, Role};
 use crate::engine::thinker::Piece;
-use crate::functions::{Tool, Tools};
+use crate::functions::{Call, Tool, Tools};
 
 /// The pieces of these deltas, sent in pieces of `size` bytes, with a bar before and after each call's name.
 fn read(deltas: &[Value], end: &str, size: usize) -> Result<String, String> {
@@ -17,6 +18,7 @@ fn read(deltas: &[Value], end: &str, size: usize) -> Result<String, String> {
     let spell = |piece| match piece {
         Piece::Call(CallPiece::Name(name)) => format!("|{name}|"),
         Piece::Words(text) | Piece::Call(CallPiece::Arguments(text)) => text,
+        Piece::Call(CallPiece::Extra(extra)) => format!("+{extra}"),
     };
     Ok(stream.pieces.into_iter().map(spell).collect())
 }
@@ -55,6 +57,8 @@ fn what_is_not_a_whole_and_valid_reply_fails_by_its_cause() {
         (json!({"content": "<tool_call>{"}), DONE, "tool calling"),
         (json!({"content": "<tool_call>{}</tool_call>"}), DONE, "tool calling"),
         (json!({"content": "{\"name\": \"f\"}"}), DONE, "tool calling"),
+        (json!({"content": "<think>Hm.</think> "}), DONE, "empty reply"),
+        (json!({"reasoning": "Hm."}), "data: {\"choices\": [{\"finish_reason\": \"length\"}]}\n\n", "reasons first"),
         (call(0, None, Some("g"), "{}"), DONE, "not offered"),
         (call(0, None, Some("f"), "{\"x\""), DONE, "no JSON object"),
         (call(1, None, None, "{}"), DONE, "out of order"),
@@ -69,4 +73,62 @@ fn calls_past_the_limit_are_dropped_and_the_rest_kept() {
     let deltas =
         (0..most as u32 + 2).flat_map(|index| [call(index, None, Some("f"), "{"), call(index, None, None, "}")]);
     assert_eq!(read(&deltas.collect::<Vec<_>>(), DONE, 4096).unwrap(), "|f|{}".repeat(most));
+}
+
+#[test]
+fn calls_whose_pieces_alternate_or_have_no_index_come_out_whole() {
+    let pieces = [(0, Some("f"), "{\"a\""), (1, Some("f"), "{\"b\""), (0, None, ":1}"), (1, None, ":2}")];
+    let deltas = pieces.map(|(index, name, text)| call(index, None, name, text));
+    assert_eq!(read(&deltas, DONE, 9).unwrap(), r#"|f|{"a":1}|f|{"b":2}"#);
+    let whole = |extra: Value| json!({"id": "", "function": {"name": "f", "arguments": "{}"}, "extra_content": extra});
+    let both = json!({"tool_calls": [whole(json!({"s": 1})), whole(Value::Null)]});
+    assert_eq!(read(&[both], DONE, 9).unwrap(), r#"|f|{}+{"s":1}|f|{}+{"s":1}"#);
+}
+
+#[test]
+fn parts_and_a_byte_order_mark_are_read_and_an_empty_delta_is_no_sign_of_life() {
+    let reply = Completion::default();
+    let mut stream = Stream::new(&reply, false);
+    let mut push = |lead: &str, delta: Value| {
+        stream.push(format!("{lead}data: {}\n\n", json!({"choices": [{"delta": delta}]})).as_bytes()).unwrap()
+    };
+    let parts = json!([{"type": "thinking", "text": "Hm."}, {"type": "text", "text": "Hi."}]);
+    assert!(push("\u{feff}", json!({"content": parts})) && push("", json!({"reasoning": "Hm."})));
+    assert!(!push("", json!({})) && !push("", json!({"role": "assistant", "content": "", "tool_calls": []})));
+    assert!(matches!(&stream.pieces[..], [Piece::Words(words)] if words == "Hi."));
+}
+
+/// A letter for each message's role. A capital is a call with that signature, and a digit counts a turn's calls.
+#[test]
+fn roles_alternate_from_the_users_to_the_users_or_a_result() {
+    for (said, sent) in [
+        ("", "u"),
+        ("s", "su"),
+        ("sa", "suau"),
+        ("suasuu", "suau"),
+        ("suaas", "suau"),
+        ("suattu", "sua1ta1tau"),
+        ("stu", "sua1tau"),
+        ("uXXYYta", "ua2tta2tta1tau"),
+    ] {
+        let message = |(place, letter): (usize, char)| {
+            let extra = letter.is_uppercase().then(|| json!({"signature": letter}).into());
+            let call = Call { id: place.to_string(), name: "f".into(), arguments: String::new(), extra };
+            match letter {
+                's' => Message::new(Role::System, "x"),
+                'u' => Message::new(Role::User, "x"),
+                'a' => Message::new(Role::Assistant, "x"),
+                _ => Message { call: Some(call), ..Message::new(Role::Tool, "x") },
+            }
+        };
+        let reply = Completion { messages: said.char_indices().map(message).collect(), ..Completion::default() };
+        let body = request::body("m", &reply, &Default::default());
+        let spell = |turn: &Value| {
+            let calls = turn["tool_calls"].as_array().map(|calls| calls.len().to_string());
+            assert!(turn["tool_call_id"].as_str().is_none_or(|id| id.len() == 9));
+            format!("{:.1}{}", turn["role"].as_str().unwrap(), calls.unwrap_or_default())
+        };
+        assert_eq!(body["messages"].as_array().unwrap().iter().map(spell).collect::<String>(), sent, "{said}");
+        assert!(body.get("temperature").is_none() && body.get("seed").is_none());
+    }
 }

@@ -1,6 +1,7 @@
 //! A reply as it is generated: words, with any reasoning left out, and then calls, whose every token a grammar allows.
 
 use super::emitter::{Emitter, Piece};
+use super::sampler::Sampler;
 use crate::compute::{SamplingParams, TokenMask};
 use crate::engine::job::{CallPiece, Completion};
 use crate::functions::{Constraint, Tools};
@@ -8,8 +9,7 @@ use crate::models::llama::{CallStyle, Chat, Detokenizer};
 use crate::speech::HiddenSpans;
 
 pub struct Generation {
-    temperature: f32,
-    random: fastrand::Rng,
+    sampler: Sampler,
     /// How many more tokens it may choose.
     allowance: usize,
     context: usize,
@@ -56,8 +56,7 @@ impl Generation {
     /// For the reply to the prompt `tokens`.
     pub fn new(reply: &Completion, callable: Vec<usize>, chat: &Chat, tokens: &[u32], context: usize) -> Self {
         Self {
-            temperature: reply.sampling.temperature,
-            random: fastrand::Rng::with_seed(reply.sampling.seed),
+            sampler: Sampler::new(reply.sampling, chat.sampling, tokens, chat.vocabulary),
             allowance: reply.max_tokens.clamp(1, context),
             context,
             tools: reply.tools.clone(),
@@ -77,12 +76,7 @@ impl Generation {
 
     /// For its next token.
     pub fn sampling(&mut self) -> SamplingParams<'_> {
-        SamplingParams {
-            temperature: self.temperature,
-            draw: self.random.f32(),
-            mask: self.mask.as_ref(),
-            ..SamplingParams::default()
-        }
+        SamplingParams { mask: self.mask.as_ref(), ..self.sampler.params() }
     }
 
     /// Starts the reply with a call.
@@ -107,6 +101,7 @@ impl Generation {
             return Outcome::Complete;
         }
         tokens.push(token);
+        self.sampler.take(token);
         self.allowance -= 1;
         let text = self.text.push(chat, token);
         if !matches!(self.phase, Phase::Words) {
@@ -277,6 +272,7 @@ mod tests {
         let spell = |piece| match piece {
             Piece::Call(CallPiece::Name(name)) => format!("|{name}|"),
             Piece::Words(text) | Piece::Call(CallPiece::Arguments(text)) => text,
+            Piece::Call(CallPiece::Extra(_)) => unreachable!(),
         };
         (generation.pieces.into_iter().map(spell).collect(), outcome)
     }

@@ -5,6 +5,7 @@ mod emitter;
 mod generation;
 mod prefix_cache;
 mod prompts;
+mod sampler;
 #[cfg(test)]
 mod tests;
 

@@ -155,7 +155,7 @@ fn a_session_keeps_its_cache_and_shares_only_its_instructions() {
 #[test]
 fn a_temperature_samples_and_a_seed_repeats() {
     let question = |seed| Completion {
-        sampling: Sampling { temperature: 1.5, seed },
+        sampling: Sampling { temperature: Some(1.5), seed: Some(seed), ..Sampling::default() },
         ..completion(&["Invent a name for a boat."])
     };
     let replies = Rig::new(4096).run([1, 1, 2].map(|seed| (seed, Question::Reply(question(seed)))));

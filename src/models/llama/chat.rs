@@ -13,6 +13,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 
+use super::GenerationConfig;
 use crate::compute::TokenMask;
 use crate::functions::{Call, Grammars, Tool};
 use crate::models::embeddings::{Embeddings, Modality};
@@ -128,6 +129,8 @@ pub struct Chat {
     pub grammars: Arc<Grammars>,
     /// The tokens that end a reply.
     pub stops: Vec<u32>,
+    pub vocabulary: u32,
+    pub sampling: GenerationConfig,
     forced: Option<ForcedReply>,
 }
 
@@ -159,7 +162,19 @@ impl Chat {
         let call_style = templates.call_style();
         let grammars = Grammars::new(Arc::clone(&tokenizer), vocabulary, stops[0], call_style.closing()).into();
         let forced = checkpoint.is_random.then(|| ForcedReply::new(&tokenizer, vocabulary));
-        Ok(Self { tokenizer, templates, control_tokens, tags, call_style, grammars, stops, forced })
+        let (vocabulary, sampling) = (vocabulary as u32, GenerationConfig::default());
+        Ok(Self {
+            tokenizer,
+            templates,
+            control_tokens,
+            tags,
+            call_style,
+            grammars,
+            stops,
+            vocabulary,
+            sampling,
+            forced,
+        })
     }
 
     /// With random weights, the tokens that may follow the first `written` of a reply. They make it three sentences.
@@ -297,12 +312,10 @@ impl Chat {
             turns.push((role, texts, None));
             follows_result = told.is_some();
         }
-        // Llama 3 writes the tools into the user's first message, and so there has to be one.
+        // Llama 3 writes the tools into the user's first message, and most templates read a first message of some kind.
         let first = turns.iter().take_while(|(role, ..)| *role == Role::System).count();
-        if self.call_style == CallStyle::Bare
-            && !tools.is_empty()
-            && turns.get(first).is_none_or(|turn| turn.0 != Role::User)
-        {
+        let needs_user = (self.call_style == CallStyle::Bare && !tools.is_empty()) || (turns.is_empty() && !open);
+        if needs_user && turns.get(first).is_none_or(|turn| turn.0 != Role::User) {
             turns.insert(first, (Role::User, vec![String::new()], None));
         }
         if let Some(last) = turns.last_mut().and_then(|(_, texts, _)| texts.last_mut()).filter(|_| open) {

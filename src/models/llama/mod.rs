@@ -6,6 +6,7 @@ mod checkpoints;
 mod config;
 mod decoder;
 mod entry;
+mod generation_config;
 mod rotary;
 #[cfg(test)]
 mod tests;
@@ -22,6 +23,7 @@ pub use chat::{CallStyle, Chat, Detokenizer, FewShot, Message, PromptError, Role
 pub use config::Config;
 pub(super) use decoder::{Decoder, Pass};
 pub use entry::Entry;
+pub use generation_config::GenerationConfig;
 
 pub struct Llama<B: Backend> {
     pub config: Config,

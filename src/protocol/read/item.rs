@@ -21,9 +21,12 @@ pub fn new_item(item: &Fields) -> Result<NewItem, Error> {
         [("user", Role::User), ("assistant", Role::Assistant), ("system", Role::System), ("developer", Role::System)];
     let kinds = ["message", "function_call", "function_call_output"].map(|name| (name, name));
     let kind = match item.choice(&["type"], &kinds)? {
-        Some("function_call") => {
-            ItemKind::FunctionCall { call_id: text("call_id")?, name: text("name")?, arguments: text("arguments")? }
-        }
+        Some("function_call") => ItemKind::FunctionCall {
+            call_id: text("call_id")?,
+            name: text("name")?,
+            arguments: text("arguments")?,
+            extra: None,
+        },
         Some("function_call_output") => {
             let is_duplex = item.dialect == Dialect::Duplex;
             let refuse =

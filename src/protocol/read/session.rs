@@ -110,6 +110,7 @@ pub fn response_options(response: &Fields) -> Result<ResponseOptions, Error> {
         voice: voice(response)?,
         speed: response.number(&["speed", "audio.output.speed"])?,
         temperature: response.number(&["temperature"])?,
+        sampling: SamplingOptions::default(),
         max_tokens: max_tokens(response)?,
         tools: tools::patch(response)?,
         metadata: metadata.map(|metadata| metadata.value.clone()),

@@ -37,7 +37,7 @@ impl Wire {
                 };
                 json!({"type": "message", "role": role, "content": item.content.iter().map(part).collect::<Value>()})
             }
-            ItemKind::FunctionCall { call_id, name, arguments } => {
+            ItemKind::FunctionCall { call_id, name, arguments, .. } => {
                 json!({"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments})
             }
             ItemKind::FunctionCallOutput { call_id, output } => {
@@ -171,6 +171,7 @@ impl Wire {
             // vLLM-Omni's drivers count any other status as a failure.
             ResponseStatus::OutOfTokens if is_duplex => ("completed", "max_output_tokens"),
             ResponseStatus::OutOfTokens => ("incomplete", "max_output_tokens"),
+            ResponseStatus::Filtered => ("incomplete", "content_filter"),
             ResponseStatus::Cancelled(CancelReason::TurnDetected) => ("cancelled", "turn_detected"),
             ResponseStatus::Cancelled(CancelReason::BargeIn) if is_duplex => ("cancelled", "barge_in"),
             ResponseStatus::Cancelled(CancelReason::OutputCleared) if is_duplex => {

@@ -14,6 +14,7 @@ use crate::protocol::*;
 use crate::server::access::KeyHolder;
 use crate::server::refusal::Refusal;
 use crate::server::{State, secrets};
+use crate::text::merged;
 
 /// A reply's text, less any end of it that may yet become a stop sequence.
 struct Answer {
@@ -22,8 +23,15 @@ struct Answer {
     held: String,
 }
 
-/// More text, and after the last of it the reason to finish and the usage. A reply that is cut off tells no usage.
-struct Piece(String, Option<(&'static str, Option<Usage>)>);
+/// More text, and after the last of it the end.
+struct Piece(String, Option<End>);
+
+struct End {
+    reason: &'static str,
+    /// A reply that is cut off tells none.
+    usage: Option<Usage>,
+    calls: Vec<Value>,
+}
 
 pub async fn complete(
     KeyHolder(tenant): KeyHolder,
@@ -50,8 +58,12 @@ pub async fn complete(
         let Piece(more, ending) = answer.next().await?;
         (text, end) = (text + &more, ending);
     }
-    if let Some((reason, usage)) = end.filter(|_| !streams) {
-        let message = json!({"role": "assistant", "content": text, "refusal": null});
+    if let Some(End { reason, usage, calls }) = end.take_if(|_| !streams) {
+        let content = (calls.is_empty() || !text.is_empty()).then_some(text);
+        let mut message = json!({"role": "assistant", "content": content, "refusal": null});
+        if !calls.is_empty() {
+            message["tool_calls"] = calls.into();
+        }
         let choice = json!({"index": 0, "message": message, "logprobs": null, "finish_reason": reason});
         return Ok(HttpResponse::Ok().json(envelope("chat.completion", json!([choice]), usage)));
     }
@@ -60,14 +72,19 @@ pub async fn complete(
     let events = move |Piece(text, end): Piece, role: Option<&str>| {
         let choice =
             |delta: Value, reason: Option<&str>| json!([{"index": 0, "delta": delta, "finish_reason": reason}]);
-        let delta = role.map_or_else(|| json!({"content": text}), |role| json!({"role": role, "content": text}));
-        let Some((reason, usage)) = end else { return chunk(choice(delta, None), None) };
+        let mut delta = role.map_or_else(|| json!({"content": text}), |role| json!({"role": role, "content": text}));
+        let Some(End { reason, usage, calls }) = end else { return chunk(choice(delta, None), None) };
+        if !calls.is_empty() {
+            let numbered = calls.into_iter().enumerate().map(|(index, call)| merged(json!({"index": index}), call));
+            delta["tool_calls"] = numbered.collect();
+        }
         let usage = usage.filter(|_| streams_usage).map_or(String::new(), |usage| chunk(json!([]), Some(usage)));
         chunk(choice(delta, None), None) + &chunk(choice(json!({}), Some(reason)), None) + &usage + "data: [DONE]\n\n"
     };
     answer.exchange.watch(&request, &state);
+    let open = end.is_none().then_some(answer);
     let first = events(Piece(text, end), Some("assistant"));
-    let rest = stream::unfold(end.is_none().then_some(answer), async |answer| {
+    let rest = stream::unfold(open, async |answer| {
         let mut answer = answer?;
         let piece = answer.next().await;
         let goes_on = matches!(piece, Ok(Piece(_, None)));
@@ -105,12 +122,22 @@ impl Answer {
                     let (ready, has_stopped) = releasable(&self.held, &self.stops);
                     let text: String = self.held.drain(..ready).collect();
                     if has_stopped || !text.is_empty() {
-                        return Ok(Piece(text, has_stopped.then_some(("stop", None))));
+                        return Ok(Piece(
+                            text,
+                            has_stopped.then(|| End { reason: "stop", usage: None, calls: Vec::new() }),
+                        ));
                     }
                 }
                 Event::ResponseDone(response) => {
-                    let is_cut = response.status == ResponseStatus::OutOfTokens;
-                    let end = (if is_cut { "length" } else { "stop" }, Some(response.usage));
+                    let made = response.calls.iter().filter(|_| response.makes_calls());
+                    let calls = Vec::from_iter(made.map(|item| item.call.as_tool_call()));
+                    let reason = match response.status {
+                        ResponseStatus::OutOfTokens => "length",
+                        ResponseStatus::Filtered => "content_filter",
+                        _ if calls.is_empty() => "stop",
+                        _ => "tool_calls",
+                    };
+                    let end = End { reason, usage: Some(response.usage), calls };
                     return Ok(Piece(std::mem::take(&mut self.held), Some(end)));
                 }
                 _ => {}

@@ -44,10 +44,11 @@ impl Prompt<'_> {
     pub fn likely_reply(&self, cx: &Context, words: Option<Message>) -> Completion {
         let mut messages = self.history(cx, None, None, words);
         self.show_frames(cx, &mut messages, &self.vision.likely_frames(cx));
+        let seed = cx.settings.chat.as_ref().and_then(|chat| chat.seed);
         Completion {
             messages,
             tools: cx.settings.tools.clone(),
-            sampling: Sampling { temperature: cx.settings.temperature.unwrap_or(0.0), seed: fastrand::u64(..) },
+            sampling: Sampling { temperature: cx.settings.temperature, seed, ..Sampling::default() },
             max_tokens: cx.max_tokens(cx.settings.max_tokens),
             delivery: cx.delivery(&cx.settings).ok().flatten(),
             aside: false,

@@ -76,13 +76,7 @@ impl Speculator {
 
     /// Gives the speculation's job and its results so far, if it is this very reply.
     pub fn claim(&mut self, cx: &mut Context, reply: &Completion) -> Option<(JobId, VecDeque<Report>)> {
-        let is_right = |speculation: &mut Speculation| {
-            // Any seed is as good as another, unless the client can choose one.
-            if cx.settings.chat.is_none() {
-                speculation.reply.sampling.seed = reply.sampling.seed;
-            }
-            speculation.reply == *reply
-        };
+        let is_right = |speculation: &mut Speculation| speculation.reply == *reply;
         let Some(Speculation { job, reports, .. }) = self.speculation.take_if(is_right) else {
             if !reply.aside {
                 self.drop_speculation(cx);

@@ -1,5 +1,6 @@
 //! A checkpoint's chat templates, run as transformers runs them.
 
+use std::fmt::Write;
 use std::io;
 
 use anyhow::{Context, Result};
@@ -120,6 +121,11 @@ fn environment(with_tools: String, plain: String) -> Result<Environment<'static>
     jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     jinja.add_function("raise_exception", |message: String| -> Result<(), Error> {
         Err(Error::new(ErrorKind::InvalidOperation, message))
+    });
+    jinja.add_function("strftime_now", |format: &str| {
+        let mut text = String::new();
+        let written = write!(text, "{}", chrono::Local::now().format(format));
+        written.map(|()| text).map_err(|_| Error::new(ErrorKind::InvalidOperation, "strftime_now has a bad format"))
     });
     jinja.add_filter("tojson", to_json);
     // Python's `None` is not iterable, and templates test for tools that way.

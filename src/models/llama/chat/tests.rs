@@ -23,7 +23,7 @@ const PLAIN: &str = "{% for m in messages %}<|im_start|>{{ m.role }}: {{ m.conte
 
 /// With `text` in every place that a client fills.
 fn exchange(text: &str) -> (Vec<Message>, [Tool; 1]) {
-    let call = Call { id: text.into(), name: "f".into(), arguments: json!({text: [text, 1]}).to_string() };
+    let call = Call { id: text.into(), name: "f".into(), arguments: json!({text: [text, 1]}).to_string(), extra: None };
     let result = Message { call: Some(call), ..Message::new(Role::Tool, text) };
     let tool = Tool::new("f", text, Some(&json!({"properties": {text: {"enum": [text]}}}))).unwrap();
     (vec![Message::new(Role::User, "Hi"), Message::new(Role::Assistant, "Wait."), result], [tool])
@@ -95,6 +95,14 @@ fn a_template_that_puts_tools_in_the_users_first_message_always_has_one() {
         let text = chat.tokenizer.decode(&chat.prompt_with_tools(&messages[..count], &tools, 999).unwrap(), false);
         assert!(text.unwrap().contains("Greet.<|im_end|>\n<|im_start|>user\n<|im_end|>\n<|im_start|>assistant"));
     }
+}
+
+#[test]
+fn a_template_is_told_the_date_and_always_has_a_first_message() {
+    let chat = Chat::with_template("{{ strftime_now('%d %b %Y') }} {{ messages[0]['role'] }}".into());
+    let today = || chrono::Local::now().format("%d %b %Y user").to_string();
+    let (before, text) = (today(), chat.tokenizer.decode(&chat.prompt(&[], 99).unwrap(), false).unwrap());
+    assert!(text == before || text == today(), "{text}");
 }
 
 #[test]

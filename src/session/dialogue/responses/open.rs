@@ -35,6 +35,7 @@ pub enum Cause {
 pub struct Options {
     settings: Settings,
     delivery: Option<Delivery>,
+    sampling: SamplingOptions,
     out_of_band: bool,
     metadata: Option<serde_json::Value>,
 }
@@ -55,7 +56,13 @@ impl Options {
         check(&settings, &cx.capabilities)?;
         let delivery = cx.delivery(&settings)?;
         delivery.map_or(Ok(()), |delivery| check_rate(cx.capabilities.voices[delivery.voice].sample_rate))?;
-        Ok(Self { settings, delivery, out_of_band: options.out_of_band, metadata: options.metadata })
+        Ok(Self {
+            settings,
+            delivery,
+            sampling: options.sampling,
+            out_of_band: options.out_of_band,
+            metadata: options.metadata,
+        })
     }
 }
 
@@ -63,6 +70,7 @@ pub struct OpenResponse {
     response: Response,
     instructions: Option<String>,
     tools: Tools,
+    sampling: SamplingOptions,
     sound: Option<Sound>,
     has_named_voice: bool,
     /// What it answers, if that is not the conversation.
@@ -108,7 +116,7 @@ pub struct Ended {
 
 impl OpenResponse {
     pub fn new(cx: &Context, vision: &Vision, options: Options, input: Option<Conversation>, cause: Cause) -> Self {
-        let Options { settings, delivery, out_of_band, metadata } = options;
+        let Options { settings, delivery, sampling, out_of_band, metadata } = options;
         let id = new_id("resp");
         let (kind, status) = (ItemKind::Message(Role::Assistant), ItemStatus::InProgress);
         let response = Response {
@@ -135,6 +143,7 @@ impl OpenResponse {
             has_named_voice: named_voice(&settings, &cx.capabilities).is_some(),
             instructions: settings.instructions,
             tools: settings.tools,
+            sampling,
             sound: delivery.map(|delivery| Sound::new(cx, delivery)),
             frames: if input.is_none() { vision.frames_for_reply(cx.now) } else { Frames::Chosen(Vec::new()) },
             input,
@@ -285,11 +294,12 @@ impl OpenResponse {
         if let Frames::Chosen(frames) = &self.frames {
             prompt.show_frames(cx, &mut messages, frames);
         }
-        let seed = cx.settings.chat.as_ref().and_then(|chat| chat.seed).unwrap_or_else(|| fastrand::u64(..));
+        let SamplingOptions { top_p, seed, presence_penalty, frequency_penalty, repetition_penalty } = self.sampling;
+        let (temperature, seed) = (response.temperature, seed.or(cx.settings.chat.as_ref().and_then(|chat| chat.seed)));
         let mut reply = Completion {
             messages,
             tools: self.tools.clone(),
-            sampling: Sampling { temperature: response.temperature.unwrap_or(0.0), seed },
+            sampling: Sampling { temperature, top_p, seed, presence_penalty, frequency_penalty, repetition_penalty },
             max_tokens: cx.max_tokens(response.max_tokens),
             delivery: self.delivery(),
             aside: !self.answers_conversation(),
@@ -374,12 +384,13 @@ impl OpenResponse {
                 last.call.arguments += &delta;
                 cx.emit(Event::CallArguments { response_id: response.id.clone(), call: last.ids(), delta });
             }
-            (CallPiece::Arguments(_), _) => {}
+            (CallPiece::Extra(extra), Some(last)) => last.call.extra = Some(extra.into()),
+            (CallPiece::Arguments(_) | CallPiece::Extra(_), _) => {}
             (CallPiece::Name(name), last) => {
                 let before = last.map_or(&response.item.id, |last| &last.item_id).clone();
                 let (item_id, id) = (new_id("item"), format!("call_{:024x}", fastrand::u128(..1 << 96)));
                 let output_index = usize::from(response.has_message) + response.calls.len();
-                let call = Call { id, name, arguments: String::new() };
+                let call = Call { id, name, arguments: String::new(), extra: None };
                 let mut call = CallItem { item_id, previous_item_id: None, output_index, call };
                 let is_first_item = output_index == 0;
                 if !response.out_of_band {
@@ -406,7 +417,11 @@ impl OpenResponse {
         // A speculation's clock started before the turn's.
         let by_engine = heard.zip(ending.first_token).map(|(heard, token)| heard + token);
         *first_token = by_engine.map(|token| token.min(first_text.unwrap_or(token)));
-        if ending.out_of_tokens { ResponseStatus::OutOfTokens } else { ResponseStatus::Completed }
+        match ending {
+            Ending { is_filtered: true, .. } => ResponseStatus::Filtered,
+            Ending { out_of_tokens: true, .. } => ResponseStatus::OutOfTokens,
+            _ => ResponseStatus::Completed,
+        }
     }
 
     pub fn end(mut self, cx: &mut Context, playback: &mut PlaybackLog, status: ResponseStatus) -> Ended {
@@ -431,5 +446,5 @@ impl OpenResponse {
 
 /// Whether all that the thinker wrote has been sent.
 pub fn is_whole(response: &Response) -> bool {
-    matches!(response.status, ResponseStatus::Completed | ResponseStatus::OutOfTokens)
+    matches!(response.status, ResponseStatus::Completed | ResponseStatus::OutOfTokens | ResponseStatus::Filtered)
 }
