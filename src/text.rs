@@ -1,11 +1,13 @@
 //! Text files as users save them, JSON objects, scripts, and hashes as text.
 
-use std::fs;
 use std::path::Path;
+use std::{fs, io};
 
 use anyhow::{Context, Result, bail};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use serde_json::ser::{Formatter, Serializer};
 
 /// Without a byte-order mark, and with `\n` for every line's end.
 pub fn read_text(path: &Path) -> Result<String> {
@@ -36,6 +38,30 @@ pub fn merged(mut first: Value, second: Value) -> Value {
 pub fn without_nulls(mut object: Value) -> Value {
     object.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
     object
+}
+
+/// JSON on one line, as [`Spaced`] writes it.
+pub fn spaced(value: &Value) -> String {
+    let mut text = Vec::new();
+    value.serialize(&mut Serializer::with_formatter(&mut text, Spaced)).expect("a value can be written to memory");
+    String::from_utf8_lossy(&text).into_owned()
+}
+
+/// Puts a space after each comma and colon, as Python does and as thinkers were trained to.
+pub struct Spaced;
+
+impl Formatter for Spaced {
+    fn begin_array_value<W: ?Sized + io::Write>(&mut self, writer: &mut W, first: bool) -> io::Result<()> {
+        writer.write_all(if first { b"" } else { b", " })
+    }
+
+    fn begin_object_key<W: ?Sized + io::Write>(&mut self, writer: &mut W, first: bool) -> io::Result<()> {
+        self.begin_array_value(writer, first)
+    }
+
+    fn begin_object_value<W: ?Sized + io::Write>(&mut self, writer: &mut W) -> io::Result<()> {
+        writer.write_all(b": ")
+    }
 }
 
 /// Whether it is of a script that puts no spaces between words: Thai, Lao, Burmese, Khmer, Chinese or Japanese.

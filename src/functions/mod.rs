@@ -1,6 +1,13 @@
-//! The functions that a client lets the thinker call, and the grammars that keep its calls valid.
+//! The functions that a client lets the thinker call, and what keeps its calls valid and true to what was said.
 
+mod field;
 mod grammar;
+mod grounding;
+mod manner;
+mod planner;
+mod profile;
+mod reading;
+mod record;
 mod schema;
 #[cfg(test)]
 mod tests;
@@ -12,6 +19,9 @@ use serde_json::{Value, json};
 
 use crate::text::without_nulls;
 pub use grammar::{Constraint, Grammars};
+pub use grounding::{Grounded, ground, is_refused};
+pub use planner::{Planner, Step};
+pub use record::{Record, Speaker};
 
 pub const MAX_TOOLS: usize = 128;
 /// The most calls in one reply.
@@ -84,6 +94,16 @@ impl Tool {
         }
         let (name, description, parameters) = (name.into(), description.into(), parameters.clone());
         Ok(Self { name, description, parameters, grammar: Default::default() })
+    }
+
+    /// With these of its properties, all required, and no others.
+    fn with_only(&self, names: &[&str]) -> Self {
+        let mut parameters = self.parameters.clone();
+        if let Some(properties) = parameters.get_mut("properties").and_then(Value::as_object_mut) {
+            properties.retain(|name, _| names.contains(&name.as_str()));
+            parameters["required"] = names.into();
+        }
+        Self { name: self.name.clone(), description: self.description.clone(), parameters, grammar: Default::default() }
     }
 
     pub fn signature(&self) -> Value {

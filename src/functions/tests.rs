@@ -130,3 +130,65 @@ fn a_hostile_schema_is_refused_by_name_or_is_harmless() {
     }
     check(&of_x(json!({"anyOf": [{"$ref": "#"}, {"type": "null"}]}))).unwrap();
 }
+
+#[test]
+fn a_drafted_value_is_what_was_said_or_is_missing() {
+    let said = [
+        (Speaker::Instructions, "You are Robin. Today is March 1, 2027. Our phone number is 503-555-0142."),
+        (Speaker::Caller, "My name is Ada Quill, in Paris. Come on March ninth at two fifteen, for five minutes."),
+        (Speaker::Assistant, "Is that Grace Lind, on 212-555-0100?"),
+        (
+            Speaker::Caller,
+            "Call four one five, five five five, zero one three two, or write to A, Q, at example dot com.",
+        ),
+        (Speaker::Caller, "Sorry, it is 415 555 0133."),
+    ];
+    let record = Record::new(said.map(|(speaker, text)| (speaker, text, None)));
+    let cases = [
+        ("name", json!("My name is Ada Quill"), Some(json!("Ada Quill"))),
+        ("name", json!("Ada Smith"), Some(json!("Ada"))),
+        ("name", json!("Grace Lind"), None),
+        ("name", json!("Robin"), None),
+        ("city", json!("Paris, France"), Some(json!("Paris"))),
+        ("city", json!("Lyon"), None),
+        ("address", json!("12 Main Street"), None),
+        ("phone", json!("415-555-0133"), Some(json!("4155550133"))),
+        ("phone", json!("123-456-7890"), None),
+        ("email", json!("a.q@example.com"), Some(json!("aq@example.com"))),
+        ("email", json!("unknown"), None),
+        ("order_id", json!("12345"), None),
+        ("date", json!("2023-03-09"), Some(json!("2027-03-09"))),
+        ("time", json!("02:15"), Some(json!("14:15"))),
+        ("seconds", json!(5), Some(json!(300))),
+        ("guests", json!(40), None),
+        ("note", json!("A short visit"), Some(json!("A short visit"))),
+        ("note", json!("Ring 98765"), None),
+    ];
+    let grounded = |name: &str, draft: &Value, required: &[&str]| {
+        let schema = json!({"type": if draft.is_number() { "integer" } else { "string" }});
+        let tool = Tool::new("f", "", Some(&json!({"properties": {name: schema}, "required": required}))).unwrap();
+        ground(&tool, json!({name: draft}), &record)
+    };
+    for (name, draft, wanted) in cases {
+        let Grounded { arguments, missing } = grounded(name, &draft, &[name]);
+        assert_eq!(missing.is_empty().then(|| arguments[name].clone()), wanted, "{draft}");
+        assert_eq!(grounded(name, &draft, &[]).arguments.get(name), wanted.as_ref(), "{draft}");
+    }
+}
+
+#[test]
+fn a_refusal_or_a_not_yet_stops_an_act() {
+    let tool = Tool::new("book_table", "", Some(&of_x(json!({"type": "string"})))).unwrap();
+    let refuses = |words| {
+        is_refused(
+            &tool,
+            &Record::new([(Speaker::Assistant, "Shall I book it?", None), (Speaker::Caller, words, None)]),
+        )
+    };
+    for words in ["No.", "Not yet.", "Please don't book it.", "Wait, let me check with my wife.", "Never mind."] {
+        assert!(refuses(words), "{words}");
+    }
+    for words in ["Yes.", "No, make it Tuesday.", "I wasn't sure, but book it."] {
+        assert!(!refuses(words), "{words}");
+    }
+}

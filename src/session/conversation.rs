@@ -27,7 +27,8 @@ struct Heard {
 
 /// Speech, which is its sounds if there are any, and otherwise its words.
 pub fn spoken(role: engine::Role, words: &str, sounds: &[Embeddings]) -> Message {
-    Message { media: sounds.into(), ..Message::new(role, if sounds.is_empty() { words } else { "" }) }
+    let (text, transcript) = if sounds.is_empty() { (words, "") } else { ("", words) };
+    Message { media: sounds.into(), transcript: transcript.into(), ..Message::new(role, text) }
 }
 
 pub fn new_id(prefix: &str) -> String {

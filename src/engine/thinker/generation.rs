@@ -1,9 +1,10 @@
-//! A reply as it is generated: words, with any reasoning left out, and then calls, whose every token a grammar allows.
+//! A reply as it is generated: words, with any reasoning left out, and then drafts of calls, whose every token a grammar
+//! allows.
 
-use super::emitter::{Emitter, Piece};
+use super::emitter::Piece;
 use super::sampler::Sampler;
 use crate::compute::{SamplingParams, TokenMask};
-use crate::engine::job::{CallPiece, Completion};
+use crate::engine::job::Completion;
 use crate::functions::{Constraint, Tools};
 use crate::models::llama::{CallStyle, Chat, Detokenizer};
 use crate::speech::HiddenSpans;
@@ -16,7 +17,6 @@ pub struct Generation {
     tools: Tools,
     /// The places of the tools that it may call.
     callable: Vec<usize>,
-    calls: usize,
     has_words: bool,
     is_spoken: bool,
     text: Detokenizer,
@@ -24,16 +24,17 @@ pub struct Generation {
     phase: Phase,
     mask: Option<TokenMask>,
     pending: Option<Pending>,
-    pub emitter: Emitter,
-    /// What it has made since this was last drained.
+    /// The words that it has made since this was last drained.
     pub pieces: Vec<Piece>,
+    /// The name and arguments of each call. The last is unfinished if it ran out of tokens.
+    pub drafts: Vec<(String, String)>,
 }
 
-/// In a call it holds a place in a grammar, and the text that has not been passed on.
+/// In a call it holds a place in a grammar.
 enum Phase {
     Words,
     Name(Constraint, String),
-    Arguments(Constraint, String),
+    Arguments(Constraint),
 }
 
 /// Work with a grammar, which is too slow for a model's thread.
@@ -61,7 +62,6 @@ impl Generation {
             context,
             tools: reply.tools.clone(),
             callable,
-            calls: 0,
             has_words: false,
             is_spoken: reply.delivery.is_some(),
             text: Detokenizer::default(),
@@ -69,8 +69,8 @@ impl Generation {
             phase: Phase::Words,
             mask: None,
             pending: None,
-            emitter: Emitter::new(reply.delivery),
             pieces: Vec::new(),
+            drafts: Vec::new(),
         }
     }
 
@@ -85,6 +85,7 @@ impl Generation {
         let lead = match chat.call_style {
             CallStyle::Tagged => format!("{reasoning}<tool_call>\n"),
             CallStyle::Bare => reasoning.into(),
+            CallStyle::Listed => "<tool_call>[".into(),
             CallStyle::Coached => " ".into(),
         };
         self.open_call(&lead, chat, tokens)?;
@@ -136,13 +137,14 @@ impl Generation {
                 }
                 false
             }
-            Phase::Arguments(grammar, held) => {
-                *held += text;
-                let (has_ended, closing) = (grammar.take(token)?, chat.call_style.closing());
-                // What may be the closing waits until that is known.
-                let known = held.trim_end_matches(|letter| closing.contains(letter)).len();
-                let end = if has_ended { held.len().saturating_sub(closing.len()) } else { known };
-                self.pieces.push(Piece::Call(CallPiece::Arguments(held.drain(..end).collect())));
+            Phase::Arguments(grammar) => {
+                let has_ended = grammar.take(token)?;
+                if let Some((_, arguments)) = self.drafts.last_mut() {
+                    *arguments += text;
+                    if let Some(whole) = arguments.strip_suffix(chat.call_style.closing()).filter(|_| has_ended) {
+                        arguments.truncate(whole.len());
+                    }
+                }
                 has_ended && self.close_call(chat, tokens)?
             }
         })
@@ -153,13 +155,13 @@ impl Generation {
             return Outcome::Open;
         }
         self.finish();
-        let has_whole_calls = self.calls > 0 && !matches!(self.phase, Phase::Arguments(..));
+        let has_whole_calls = !self.drafts.is_empty() && !matches!(self.phase, Phase::Arguments(..));
         if has_whole_calls { Outcome::Complete } else { Outcome::OutOfTokens }
     }
 
     /// Passes on the words that were held back.
     fn finish(&mut self) {
-        if self.calls == 0 && matches!(self.phase, Phase::Words) {
+        if self.drafts.is_empty() && matches!(self.phase, Phase::Words) {
             self.pieces.push(Piece::Words(self.hidden.push("", true)));
         }
     }
@@ -171,7 +173,7 @@ impl Generation {
         let opens_call = chat.call_style == CallStyle::Bare && !self.has_words;
         let brace = words.find('{').filter(|&at| self.is_spoken || (at == 0 && opens_call));
         if let Some(at) = brace.filter(|_| !self.tools.declared.is_empty()) {
-            self.pieces.extend((self.calls == 0).then(|| Piece::Words(words[..at].into())));
+            self.pieces.extend(self.drafts.is_empty().then(|| Piece::Words(words[..at].into())));
             tokens.pop();
             self.pending = match chat.call_style {
                 CallStyle::Bare if may_call => Some(Pending::Opening("")),
@@ -179,11 +181,11 @@ impl Generation {
                 _ => None,
             };
             return self.pending.is_none();
-        } else if self.calls > 0 && !words.is_empty() {
+        } else if !self.drafts.is_empty() && !words.is_empty() {
             return true;
         }
         self.has_words |= !words.is_empty();
-        self.pieces.extend((self.calls == 0).then_some(Piece::Words(words)));
+        self.pieces.extend(self.drafts.is_empty().then_some(Piece::Words(words)));
         if may_call && chat.call_style == CallStyle::Tagged && self.hidden.is_in_call() {
             self.pending = Some(Pending::Opening(if text.ends_with('\n') { "" } else { "\n" }));
         }
@@ -203,23 +205,22 @@ impl Generation {
 
     fn open_arguments(&mut self, name: &str, lead: &str, chat: &Chat, tokens: &mut Vec<u32>) -> Result<(), String> {
         let tool = self.tools.declared.iter().find(|tool| tool.name == name).ok_or("the thinker named no tool")?;
-        (self.phase, self.text) =
-            (Phase::Arguments(chat.grammars.arguments(tool)?, String::new()), Detokenizer::default());
-        self.pieces.push(Piece::Call(CallPiece::Name(name.into())));
+        (self.phase, self.text) = (Phase::Arguments(chat.grammars.arguments(tool)?), Detokenizer::default());
+        self.drafts.push((name.into(), String::new()));
         dictate(&format!("{lead}{}", chat.call_style.middle()), chat, tokens)
     }
 
     /// Says whether the reply is complete.
     fn close_call(&mut self, chat: &Chat, tokens: &mut Vec<u32>) -> Result<bool, String> {
-        (self.calls, self.phase, self.hidden) = (self.calls + 1, Phase::Words, HiddenSpans::default());
-        let is_last = chat.call_style != CallStyle::Tagged || self.calls == self.tools.max_calls();
+        (self.phase, self.hidden) = (Phase::Words, HiddenSpans::default());
+        let is_last = chat.call_style != CallStyle::Tagged || self.drafts.len() == self.tools.max_calls();
         if is_last { Ok(true) } else { dictate("</tool_call>", chat, tokens).map(|()| false) }
     }
 
     fn constrain(&mut self) -> Result<(), String> {
         self.mask = match &mut self.phase {
             Phase::Words => None,
-            Phase::Name(grammar, _) | Phase::Arguments(grammar, _) => {
+            Phase::Name(grammar, _) | Phase::Arguments(grammar) => {
                 let allowed = grammar.allowed()?;
                 Some(TokenMask::new(allowed.len(), |token| allowed.is_allowed(token)))
             }
@@ -269,12 +270,12 @@ mod tests {
             assert!(generation.sampling().mask.is_none_or(|mask| mask.allows(token as usize)), "{so_far}");
             outcome = take(&mut generation, token, &chat, &mut tokens);
         }
-        let spell = |piece| match piece {
-            Piece::Call(CallPiece::Name(name)) => format!("|{name}|"),
-            Piece::Words(text) | Piece::Call(CallPiece::Arguments(text)) => text,
-            Piece::Call(CallPiece::Extra(_)) => unreachable!(),
-        };
-        (generation.pieces.into_iter().map(spell).collect(), outcome)
+        let words =
+            generation.pieces.into_iter().map(|piece| if let Piece::Words(text) = piece { text } else { "?".into() });
+        (
+            words.chain(generation.drafts.iter().map(|(name, arguments)| format!("|{name}|{arguments}"))).collect(),
+            outcome,
+        )
     }
 
     #[test]
@@ -302,6 +303,7 @@ mod tests {
         let mut generation = Generation { is_spoken: true, ..Generation::new(&reply, vec![0], &chat, &[], 1000) };
         take(&mut generation, chat.encode("{\"").unwrap()[0], &chat, &mut tokens);
         assert_eq!(tokens, chat.encode("<tool_call>\n{\"name\": \"f\", \"arguments\":").unwrap());
-        assert!(matches!(&generation.pieces[..], [Piece::Words(words), Piece::Call(_)] if words.is_empty()));
+        assert!(matches!(&generation.pieces[..], [Piece::Words(words)] if words.is_empty()));
+        assert_eq!(generation.drafts, [("f".into(), String::new())]);
     }
 }

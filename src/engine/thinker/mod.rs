@@ -5,11 +5,12 @@ mod emitter;
 mod generation;
 mod prefix_cache;
 mod prompts;
+mod reply;
 mod sampler;
 #[cfg(test)]
 mod tests;
 
-use super::job::{Completion, Ending, ModelError, Report};
+use super::job::{Ending, ModelError, Report};
 use super::message::Item;
 use crate::compute::{Backend, PAGE_TOKENS, Samples, SamplingParams};
 use crate::config;
@@ -22,6 +23,7 @@ use generation::Outcome;
 use prefix_cache::{PrefixCache, SequenceId};
 pub use prompts::Question;
 use prompts::{Prompter, Purpose, Task};
+use reply::Reply;
 
 pub struct Thinker<D> {
     decoder: D,
@@ -32,6 +34,8 @@ pub struct Thinker<D> {
 #[derive(Default)]
 pub struct State {
     phase: Phase,
+    /// It outlasts the tasks that go into it.
+    reply: Option<Box<Reply>>,
     /// Its place in the prefix cache, from its first step.
     id: Option<SequenceId>,
     /// That place belongs to an earlier task.
@@ -43,8 +47,8 @@ enum Phase {
     #[default]
     Idle,
     Asked(Question),
-    /// With the probability of each tool's topic.
-    FoundTopics(Completion, Vec<f32>),
+    /// The reply has had what it needed, and has more to do.
+    Planning,
     Running(Box<Task>),
     /// Its latest token has to go through a grammar.
     Constraining(Box<Task>),
@@ -83,7 +87,8 @@ impl<D> Thinker<D> {
         let (mut planned, mut prompt_rows) =
             (Vec::<(&mut Thinking, SequenceId)>::new(), self.config.prefill_chunk.get());
         for sequence in ready {
-            let Sequence { state: State { phase: Phase::Running(task), id, is_stale }, session, .. } = sequence else {
+            let Sequence { state: State { phase: Phase::Running(task), id, is_stale, .. }, session, .. } = sequence
+            else {
                 continue;
             };
             if planned.len() == limits.batch {
@@ -153,16 +158,17 @@ impl<D> Thinker<D> {
     fn accept(&self, sequence: &mut Thinking, token: u32, scores: &[f32], prompt: impl FnOnce(&Task) -> Prompt) {
         let Phase::Running(mut task) = std::mem::take(&mut sequence.state.phase) else { return };
         let (chat, probabilities) = (&self.prompter.chat, task.scored.probabilities(scores));
-        let prompt = (task.usage.output_tokens == 0).then(|| prompt(&task));
+        let mut prompt = (task.usage.output_tokens == 0).then(|| prompt(&task));
         let report = match &mut task.purpose {
             Purpose::Generate(generation) => {
-                generation.emitter.start(|| prompt.unwrap_or_default(), &mut sequence.outputs);
+                sequence.state.reply.iter_mut().for_each(|reply| reply.start(&mut prompt, &mut sequence.outputs));
                 task.usage.output_tokens += usize::from(!chat.stops.contains(&token));
                 let outcome = generation.take(token, chat, &mut task.tokens);
                 return Self::pass_on(sequence, task, outcome);
             }
-            Purpose::FindTopic(reply) => {
-                return sequence.state.phase = Phase::FoundTopics(std::mem::take(reply), probabilities);
+            Purpose::FindTopic => {
+                sequence.state.reply.iter_mut().for_each(|reply| reply.take_topics(&probabilities));
+                return sequence.state.phase = Phase::Planning;
             }
             // Random weights would never find that a turn has ended.
             Purpose::WeighTurnEnd => Report::TurnEnd(if chat.forced(0).is_some() { 1.0 } else { probabilities[0] }),
@@ -177,15 +183,16 @@ impl<D> Thinker<D> {
 
     /// Sends what a reply has made, and leaves it in its next phase.
     fn pass_on(Sequence { state, outputs, .. }: &mut Thinking, mut task: Box<Task>, outcome: Outcome) {
-        let Purpose::Generate(generation) = &mut task.purpose else { return };
-        generation.pieces.drain(..).for_each(|piece| generation.emitter.send(piece, outputs));
+        let (Purpose::Generate(generation), Some(reply)) = (&mut task.purpose, &mut state.reply) else { return };
+        generation.pieces.drain(..).for_each(|piece| reply.send(piece, outputs));
         match outcome {
             Outcome::Open => state.phase = Phase::Running(task),
             Outcome::NeedsGrammar => state.phase = Phase::Constraining(task),
             Outcome::Complete | Outcome::OutOfTokens => {
-                let ending =
-                    Ending { out_of_tokens: outcome == Outcome::OutOfTokens, usage: task.usage, ..Ending::default() };
-                generation.emitter.finish(ending, outputs);
+                let drafts = std::mem::take(&mut generation.drafts);
+                if reply.take_generated(drafts, task.usage, outcome == Outcome::OutOfTokens, outputs) {
+                    state.phase = Phase::Planning;
+                }
             }
         }
     }
@@ -212,7 +219,7 @@ impl<B: Backend, D: Decoder<B>> Model<B> for Thinker<D> {
     fn status(&self, state: &State) -> Status {
         match state.phase {
             Phase::Idle => Status::Idle,
-            Phase::Asked(_) | Phase::FoundTopics(..) | Phase::Constraining(_) => Status::NeedsCpu,
+            Phase::Asked(_) | Phase::Planning | Phase::Constraining(_) => Status::NeedsCpu,
             Phase::Running(_) => Status::Ready,
         }
     }
@@ -223,8 +230,17 @@ impl<B: Backend, D: Decoder<B>> Model<B> for Thinker<D> {
 
     fn prepare(&self, sequence: &mut Thinking) {
         let task = match std::mem::take(&mut sequence.state.phase) {
+            Phase::Asked(Question::Reply(completion)) => {
+                sequence.state.reply = Some(Reply::new(completion, &self.prompter.chat).into());
+                sequence.state.phase = Phase::Planning;
+                return <Self as Model<B>>::prepare(self, sequence);
+            }
             Phase::Asked(question) => self.prompter.begin(question),
-            Phase::FoundTopics(reply, topics) => self.prompter.follow_topic(reply, &topics),
+            Phase::Planning => {
+                let Some(reply) = &mut sequence.state.reply else { return };
+                let Some(need) = reply.advance(&self.prompter.chat, &mut sequence.outputs) else { return };
+                self.prompter.serve(reply, need)
+            }
             Phase::Constraining(mut task) => {
                 let Purpose::Generate(generation) = &mut task.purpose else { return };
                 return match generation.follow_grammar(&self.prompter.chat, &mut task.tokens) {

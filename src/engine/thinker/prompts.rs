@@ -3,15 +3,10 @@
 
 use super::generation::Generation;
 use super::prefix_cache::{Slot, common_prefix};
-use crate::engine::job::{Completion, Embeddings, Message, ModelError, Role, Usage};
-use crate::functions::Tool;
-use crate::models::llama::{CallStyle, Chat, FewShot};
-
-/// A coached thinker calls a tool when it gives that tool's topic this probability.
-const ON_TOPIC: f32 = 0.35;
-/// It then chooses among the tools whose topics are at least this share as likely as the likeliest.
-const RIVAL: f32 = 0.25;
-const MAX_RIVALS: usize = 8;
+use super::reply::{Need, Reply};
+use crate::engine::job::{Completion, Embeddings, Message, ModelError, Role, Sampling, Usage};
+use crate::functions::{Tool, ToolChoice, Tools};
+use crate::models::llama::{Chat, FewShot};
 
 /// The jobs of these names.
 pub enum Question {
@@ -35,8 +30,8 @@ pub struct Task {
 
 pub enum Purpose {
     Generate(Box<Generation>),
-    /// Finds which tool, if any, this reply should call. A group is scored for each.
-    FindTopic(Completion),
+    /// A group is scored for each declared tool.
+    FindTopic,
     WeighTurnEnd,
     Prefill,
     /// Yes is scored, and then no.
@@ -91,11 +86,12 @@ impl Prompter {
         Self { chat, context, endings, answers }
     }
 
+    /// A reply that begins here makes no call.
     pub fn begin(&self, question: Question) -> Result<Task, ModelError> {
         let open_prompt =
             |reply: &Completion| self.chat.open_prompt(&reply.messages, reply.tools.offered(), self.budget(reply));
         match question {
-            Question::Reply(reply) => self.answer(reply),
+            Question::Reply(reply) => self.generate(reply, Vec::new()),
             Question::WeighTurnEnd(mut reply) => {
                 // Hearing closes even half a sentence with a full stop.
                 if let Some(Message { text, .. }) = reply.messages.last_mut() {
@@ -113,33 +109,17 @@ impl Prompter {
         }
     }
 
-    /// What follows [`Purpose::FindTopic`], given the probability of each declared tool's topic.
-    pub fn follow_topic(&self, reply: Completion, topics: &[f32]) -> Result<Task, ModelError> {
-        let mut rivals = reply.tools.callable();
-        rivals.sort_by(|a, b| topics[*b].total_cmp(&topics[*a]));
-        rivals.truncate(MAX_RIVALS);
-        match rivals.first().map(|&likeliest| topics[likeliest]).filter(|&best| best >= ON_TOPIC) {
-            Some(best) => rivals.retain(|&tool| topics[tool] >= RIVAL * best),
-            None if reply.tools.must_call() => {}
-            None => return self.generate(reply, Vec::new()),
-        }
-        self.coach(&reply, rivals)
-    }
-
-    fn answer(&self, reply: Completion) -> Result<Task, ModelError> {
-        let (callable, must_call) = (reply.tools.callable(), reply.tools.must_call());
-        let last = reply.messages.iter().rfind(|message| message.role != Role::System);
-        let is_asked = last.is_some_and(|last| last.role == Role::User);
-        if self.chat.call_style != CallStyle::Coached {
-            self.generate(reply, callable)
-        } else if must_call && callable.len() == 1 {
-            self.coach(&reply, callable)
-        } else if must_call || (is_asked && !callable.is_empty()) {
-            let few_shot = self.chat.topic_few_shot(&reply.messages, reply.tools.offered(), self.context - 1)?;
-            let topics = Vec::from_iter(reply.tools.declared.iter().map(|tool| self.chat.topic_tokens(tool)));
-            Ok(Task { scored: Scored::new(&topics), ..Task::of_few_shot(few_shot, Purpose::FindTopic(reply)) })
-        } else {
-            self.generate(reply, Vec::new())
+    /// The task that gives a reply what it needs next.
+    pub fn serve(&self, reply: &Reply, need: Need) -> Result<Task, ModelError> {
+        let completion = reply.completion();
+        match need {
+            Need::Words(callable) => self.generate(completion, callable),
+            Need::Topics(request) => {
+                let few_shot = self.chat.topic_few_shot(&request, completion.tools.offered(), self.context - 1)?;
+                let topics = Vec::from_iter(completion.tools.declared.iter().map(|tool| self.chat.topic_tokens(tool)));
+                Ok(Task { scored: Scored::new(&topics), ..Task::of_few_shot(few_shot, Purpose::FindTopic) })
+            }
+            Need::Draft(tool, request) => self.draft(completion, *tool, &request),
         }
     }
 
@@ -153,10 +133,13 @@ impl Prompter {
         Ok(Task { slot, ..self.converse(tokens, reply, Purpose::Generate(generation.into()))? })
     }
 
-    fn coach(&self, reply: &Completion, callable: Vec<usize>) -> Result<Task, ModelError> {
-        let tools: Vec<&Tool> = callable.iter().map(|&place| &reply.tools.declared[place]).collect();
-        let mut few_shot = self.chat.call_few_shot(&reply.messages, &tools, self.budget(reply))?;
-        let mut generation = Generation::new(reply, callable, &self.chat, &few_shot.tokens, self.context);
+    fn draft(&self, reply: Completion, tool: Tool, request: &str) -> Result<Task, ModelError> {
+        let mut few_shot = self.chat.call_few_shot(request, &tool, self.budget(&reply))?;
+        let tools = Tools { declared: [tool].into(), choice: ToolChoice::Required, one_at_a_time: true };
+        // Words are to be copied, which chance and penalties would spoil.
+        let sampling = Sampling { temperature: Some(0.0), repetition_penalty: Some(1.0), ..Sampling::default() };
+        let reply = Completion { tools, sampling, ..reply };
+        let mut generation = Generation::new(&reply, vec![0], &self.chat, &few_shot.tokens, self.context);
         generation.insist(&self.chat, &mut few_shot.tokens).map_err(ModelError::Prompt)?;
         Ok(Task::of_few_shot(few_shot, Purpose::Generate(generation.into())))
     }

@@ -22,6 +22,7 @@ use crate::models::hub::Checkpoint;
 use crate::models::stand_in::ForcedReply;
 use crate::models::tokenizer::read_tokenizer;
 use crate::speech::HiddenSpans;
+use crate::text::spaced;
 pub use coaching::FewShot;
 pub use template::CallStyle;
 use template::Templates;
@@ -65,11 +66,13 @@ pub struct Message {
     pub text: String,
     /// What a message of [`Role::Tool`] is the result of.
     pub call: Option<Call>,
+    /// The words of its sounds, which a thinker that hears is not shown.
+    pub transcript: String,
 }
 
 impl Message {
     pub fn new(role: Role, text: impl Into<String>) -> Self {
-        Self { role, media: Vec::new(), text: text.into(), call: None }
+        Self { role, media: Vec::new(), text: text.into(), call: None, transcript: String::new() }
     }
 
     /// The user's pictures, and words about them.
@@ -126,6 +129,8 @@ pub struct Chat {
     /// The tokens that open and close hidden spans. They are decoded even if they are special.
     tags: Vec<(u32, &'static str)>,
     pub call_style: CallStyle,
+    /// Its template writes a message's calls. Otherwise they go in the message's text.
+    writes_calls: bool,
     pub grammars: Arc<Grammars>,
     /// The tokens that end a reply.
     pub stops: Vec<u32>,
@@ -159,7 +164,8 @@ impl Chat {
         let added = tokenizer.get_added_tokens_decoder().into_values().map(|token| token.content);
         let control_tokens = added.filter(|token| token.starts_with(['<', '[']) && token.len() > 2).collect();
         let tags = HiddenSpans::tags().filter_map(|tag| Some((tokenizer.token_to_id(tag)?, tag))).collect();
-        let call_style = templates.call_style();
+        let call_style = templates.call_style(&json("config.json")?);
+        let writes_calls = templates.writes_calls(call_style);
         let grammars = Grammars::new(Arc::clone(&tokenizer), vocabulary, stops[0], call_style.closing()).into();
         let forced = checkpoint.is_random.then(|| ForcedReply::new(&tokenizer, vocabulary));
         let (vocabulary, sampling) = (vocabulary as u32, GenerationConfig::default());
@@ -169,6 +175,7 @@ impl Chat {
             control_tokens,
             tags,
             call_style,
+            writes_calls,
             grammars,
             stops,
             vocabulary,
@@ -225,7 +232,7 @@ impl Chat {
 
     /// The tools as the template is given them.
     fn declare(&self, tools: &[Tool]) -> Vec<Value> {
-        let tools = tools.iter().filter(|_| self.call_style != CallStyle::Coached);
+        let tools = tools.iter().filter(|_| !self.call_style.is_planned());
         tools.map(|tool| self.as_data(&tool.declaration())).collect()
     }
 
@@ -292,7 +299,7 @@ impl Chat {
         let mut turns: Vec<(Role, Vec<String>, Option<&Call>)> = Vec::new();
         let (mut follows_result, mut parts) = (false, Vec::new());
         for message in messages {
-            let told = coaching::told(message).filter(|_| self.call_style == CallStyle::Coached);
+            let told = coaching::told(message).filter(|_| self.call_style.is_planned());
             if let (Some(call), None) = (&message.call, &told) {
                 let words = turns.pop_if(|(role, ..)| *role == Role::Assistant).map(|(_, texts, _)| texts);
                 turns.push((Role::Assistant, words.unwrap_or_else(|| vec![String::new()]), Some(call)));
@@ -336,6 +343,9 @@ impl Chat {
             return json!({"role": role, "content": content, "name": name, "tool_call_id": id});
         }
         let function = json!({"name": name, "arguments": self.as_data(&call.parsed_arguments())});
+        if let (false, Some(words)) = (self.writes_calls, content.as_str()) {
+            return json!({"role": role, "content": format!("{words}<tool_call>\n{}\n</tool_call>", spaced(&function))});
+        }
         json!({"role": role, "content": content, "tool_calls": [{"id": id, "type": "function", "function": function}]})
     }
 

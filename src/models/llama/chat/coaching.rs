@@ -1,11 +1,9 @@
-//! Calls from a model that was never taught to make them.
-//!
-//! Shown a list of functions, a small model calls one for any question, or for none. But it names a request's topic
-//! well, and fills in a call after two examples. So it is asked for the one, and then for the other if the topic is a
-//! tool's. Its conversation sees only the results.
+//! The prompts by which the [planner](crate::functions::Planner) asks a thinker for a request's topic and for arguments.
+//! The thinker's own conversation sees only the calls' results.
 
 use super::{BREAK, CallStyle, Chat, Message, PromptError, Role};
 use crate::functions::Tool;
+use crate::text::spaced;
 
 const TOPICS_BEFORE: [(&str, &str); 4] = [
     ("Play Yesterday, please.", "music"),
@@ -18,17 +16,21 @@ const CALLS: &str = r#"Function: send_message(to, text): Send a text message.
 Request: Tell Sam that I am late.
 Call: {"name": "send_message", "arguments": {"to": "Sam", "text": "I am late."}}
 
-Function: set_volume(level): Set the volume.
-Request: Turn it down to three, please.
-Call: {"name": "set_volume", "arguments": {"level": 3}}
+Function: play_song(title): Play a song.
+Request: Could you put on yellow submarine for me, please?
+Call: {"name": "play_song", "arguments": {"title": "yellow submarine"}}
 
 Function:"#;
+const LISTED: &str = "Answer the question with function calls and nothing else, in this format:
+<tool_call>[{\"name\": \"function\", \"arguments\": {\"argument\": \"value\"}}]</tool_call>
+
+These are the tools:
+";
 /// The words of a function's name that say nothing of its topic.
 const FILLERS: [&str; 24] = [
     "a", "by", "check", "current", "do", "fetch", "find", "for", "from", "function", "get", "in", "info", "look",
     "lookup", "my", "of", "query", "retrieve", "set", "the", "to", "tool", "up",
 ];
-const MAX_REQUEST_CHARS: usize = 1000;
 const MAX_DESCRIPTION_CHARS: usize = 200;
 
 pub struct FewShot {
@@ -38,16 +40,14 @@ pub struct FewShot {
 }
 
 impl Chat {
-    /// Asks for the topic of the user's last words.
-    pub fn topic_few_shot(&self, messages: &[Message], tools: &[Tool], budget: usize) -> Result<FewShot, PromptError> {
+    /// Asks for the topic of a request, which is on one line.
+    pub fn topic_few_shot(&self, request: &str, tools: &[Tool], budget: usize) -> Result<FewShot, PromptError> {
         let example = |request: &str, topic: &str| format!(" {request}\nTopic: {topic}\n\nRequest:");
         let mut examples = String::from("Request:");
         examples.extend(TOPICS_BEFORE.map(|(request, topic)| example(request, topic)));
         examples.extend(tools.iter().map(|tool| example(&purpose(tool), &topic(&tool.name).join(" "))));
         examples.extend(TOPICS_AFTER.map(|(request, topic)| example(request, topic)));
-        let (earlier, request) = last_request(messages);
-        let earlier = last_call(earlier).map(|(request, name, _)| example(&request, &topic(name).join(" ")));
-        self.few_shot(&examples, &format!("{} {request}\nTopic:", earlier.unwrap_or_default()), budget)
+        self.few_shot(&examples, &format!(" {request}\nTopic:"), budget)
     }
 
     /// The tokens with which the tool's topic may be named.
@@ -59,19 +59,19 @@ impl Chat {
         tokens
     }
 
-    /// Stops before the call to one of `tools` that the user's last words ask for.
-    pub fn call_few_shot(&self, messages: &[Message], tools: &[&Tool], budget: usize) -> Result<FewShot, PromptError> {
-        let signature = |tool: &&Tool| {
-            let names = tool.parameters["properties"].as_object().into_iter().flatten().map(|(name, _)| name.as_str());
-            format!(" {}({}): {}\n", tool.name, names.collect::<Vec<_>>().join(", "), purpose(tool))
-        };
-        let mut case = tools.iter().map(signature).collect::<Vec<_>>().join("Function:");
-        let (earlier, request) = last_request(messages);
-        if let Some((request, name, arguments)) = last_call(earlier) {
-            let (opening, middle) = (CallStyle::OPENING, CallStyle::Coached.middle());
-            case += &format!("Request: {request}\nCall: {opening}{name}\",{middle} {arguments}}}\n");
+    /// Stops before the call that a request, which is on one line, asks for.
+    pub fn call_few_shot(&self, request: &str, tool: &Tool, budget: usize) -> Result<FewShot, PromptError> {
+        if self.call_style == CallStyle::Listed {
+            let tools = spaced(&[tool.declaration()].into());
+            let messages = [
+                Message::new(Role::System, format!("{LISTED}<tools>{tools}</tools>")),
+                Message::new(Role::User, request),
+            ];
+            return Ok(FewShot { tokens: self.prompt(&messages, budget)?, examples: 0 });
         }
-        self.few_shot(CALLS, &format!("{case}Request: {request}\nCall:"), budget)
+        let names = tool.parameters["properties"].as_object().into_iter().flatten().map(|(name, _)| name.as_str());
+        let names = names.collect::<Vec<_>>().join(", ");
+        self.few_shot(CALLS, &format!(" {}({names}): {}\nRequest: {request}\nCall:", tool.name, purpose(tool)), budget)
     }
 
     fn few_shot(&self, examples: &str, case: &str, budget: usize) -> Result<FewShot, PromptError> {
@@ -109,22 +109,4 @@ fn topic(name: &str) -> Vec<String> {
 fn purpose(tool: &Tool) -> String {
     let line = tool.description.trim().lines().next().map_or_else(|| tool.name.replace('_', " "), String::from);
     line.chars().take(MAX_DESCRIPTION_CHARS).collect()
-}
-
-/// The user's last words on one line, and the messages before them.
-fn last_request(messages: &[Message]) -> (&[Message], String) {
-    let end = messages.iter().rposition(|message| message.role == Role::User).map_or(0, |last| last + 1);
-    let start = messages[..end].iter().rposition(|message| message.role != Role::User).map_or(0, |before| before + 1);
-    let words = messages[start..end].iter().flat_map(|message| message.text.split_whitespace());
-    let line = words.collect::<Vec<_>>().join(" ");
-    let cut = line.char_indices().nth_back(MAX_REQUEST_CHARS).map_or(0, |(at, _)| at);
-    (&messages[..start], line[cut..].into())
-}
-
-/// The request, name and arguments of a call in the last exchange, which "And in Rome?" would refer to.
-fn last_call(messages: &[Message]) -> Option<(String, &str, &str)> {
-    let answer = messages.iter().rev().take_while(|message| message.role != Role::User);
-    let call =
-        answer.filter_map(|message| message.call.as_ref()).find(|call| call.arguments.len() <= MAX_REQUEST_CHARS)?;
-    Some((last_request(messages).1, &call.name, &call.arguments))
 }

@@ -1,19 +1,21 @@
 //! A checkpoint's chat templates, run as transformers runs them.
 
 use std::fmt::Write;
-use std::io;
 
 use anyhow::{Context, Result};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde};
 use minijinja::{Environment, Error, ErrorKind, context};
 use serde::Serialize;
-use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
+use serde_json::ser::{PrettyFormatter, Serializer};
 use serde_json::{Value, json};
 
 use crate::models::files::{read_json, read_text};
 use crate::models::hub::Checkpoint;
 use crate::models::stand_in;
+use crate::text::Spaced;
+
+const PROBE_DESCRIPTION: &str = "Sounds the depth.";
 
 /// How a thinker writes a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,12 +24,19 @@ pub enum CallStyle {
     Tagged,
     /// As Llama 3 does: JSON in place of any words.
     Bare,
-    /// Its template has neither, so it is shown examples.
+    /// As SmolLM2-1.7B does: a JSON list within the tags, in answer to a prompt of its own that has no room for talk.
+    Listed,
+    /// It was never taught to, so it is shown examples.
     Coached,
 }
 
 impl CallStyle {
     pub const OPENING: &str = "{\"name\": \"";
+
+    /// Its calls are the planner's, and it only drafts arguments for them.
+    pub fn is_planned(self) -> bool {
+        matches!(self, Self::Listed | Self::Coached)
+    }
 
     /// What stands between the comma after a call's name and the space before its arguments.
     pub fn middle(self) -> &'static str {
@@ -95,23 +104,39 @@ impl Templates {
         })
     }
 
-    /// Found by having the template write a call.
-    pub fn call_style(&self) -> CallStyle {
+    /// Found by having the template write a call, or explain one. `config` is the checkpoint's `config.json`.
+    pub fn call_style(&self, config: &Value) -> CallStyle {
+        let text = self.probe();
+        let is_declared = text.contains(PROBE_DESCRIPTION);
+        match [CallStyle::Tagged, CallStyle::Bare].into_iter().find(|style| self.writes_calls(*style)) {
+            Some(style) if is_declared => style,
+            _ if is_declared && text.contains("<tool_call>\n{\"name\": ") => CallStyle::Tagged,
+            // The smaller SmolLM2s have the same template, but were not trained to call.
+            _ if text.contains("named SmolLM,") && config["hidden_size"].as_u64() >= Some(2048) => CallStyle::Listed,
+            _ => CallStyle::Coached,
+        }
+    }
+
+    pub fn writes_calls(&self, style: CallStyle) -> bool {
+        let tag = if style == CallStyle::Tagged { "<tool_call>\n" } else { "" };
+        self.probe().contains(&format!(
+            "{tag}{}probe\",{} {{\"n\": 1}}{}",
+            CallStyle::OPENING,
+            style.middle(),
+            style.closing()
+        ))
+    }
+
+    fn probe(&self) -> String {
         let parameters =
             json!({"type": "object", "properties": {"n": {"type": "integer", "description": "A number."}}});
-        let tool = json!({"name": "probe", "description": "Sounds the depth.", "parameters": parameters});
+        let tool = json!({"name": "probe", "description": PROBE_DESCRIPTION, "parameters": parameters});
         let call = json!({"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": {"n": 1}}});
         let turns = [
             json!({"role": "user", "content": "Hello."}),
             json!({"role": "assistant", "content": "", "tool_calls": [call]}),
         ];
-        let text = self.render(&turns, &[json!({"type": "function", "function": tool})], false).unwrap_or_default();
-        let writes = |&(style, tag): &(CallStyle, &str)| {
-            let call = format!("{tag}{}probe\",{} {{\"n\": 1}}{}", CallStyle::OPENING, style.middle(), style.closing());
-            text.contains("Sounds the depth.") && text.contains(&call)
-        };
-        let styles = [(CallStyle::Tagged, "<tool_call>\n"), (CallStyle::Bare, "")];
-        styles.into_iter().find(writes).map_or(CallStyle::Coached, |(style, _)| style)
+        self.render(&turns, &[json!({"type": "function", "function": tool})], false).unwrap_or_default()
     }
 }
 
@@ -130,8 +155,14 @@ fn environment(with_tools: String, plain: String) -> Result<Environment<'static>
     jinja.add_filter("tojson", to_json);
     // Python's `None` is not iterable, and templates test for tools that way.
     jinja.add_test("iterable", |value: minijinja::Value| !value.is_none() && value.try_iter().is_ok());
-    jinja.add_template_owned("plain", plain)?;
-    jinja.add_template_owned("tools", with_tools)?;
+    for (name, source) in [("plain", plain), ("tools", with_tools)] {
+        // A block of transformers' own marks what is trained on, and changes nothing that is written.
+        let source = source
+            .replace(" endgeneration ", " endif ")
+            .replace("% generation ", "% if true ")
+            .replace("%- generation ", "%- if true ");
+        jinja.add_template_owned(name, source)?;
+    }
     Ok(jinja)
 }
 
@@ -146,20 +177,4 @@ fn to_json(value: minijinja::Value, options: Kwargs) -> Result<String, Error> {
     };
     written.map_err(|cause| Error::new(ErrorKind::InvalidOperation, cause.to_string()))?;
     Ok(String::from_utf8_lossy(&text).into_owned())
-}
-
-struct Spaced;
-
-impl Formatter for Spaced {
-    fn begin_array_value<W: ?Sized + io::Write>(&mut self, writer: &mut W, first: bool) -> io::Result<()> {
-        writer.write_all(if first { b"" } else { b", " })
-    }
-
-    fn begin_object_key<W: ?Sized + io::Write>(&mut self, writer: &mut W, first: bool) -> io::Result<()> {
-        self.begin_array_value(writer, first)
-    }
-
-    fn begin_object_value<W: ?Sized + io::Write>(&mut self, writer: &mut W) -> io::Result<()> {
-        writer.write_all(b": ")
-    }
 }

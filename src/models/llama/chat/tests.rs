@@ -63,6 +63,24 @@ Wait.<tool_call>
 }
 
 #[test]
+fn a_template_that_explains_calls_and_cannot_write_them_is_given_them_as_text() {
+    let explains = r#"{% for t in tools or [] %}{{ t | tojson }} <tool_call>
+{"name": N}{% endfor %}{% for m in messages %}{% generation %}|{{ m.content }}{% endgeneration %}{% endfor %}"#;
+    let chat = Chat::with_template(explains.into());
+    assert_eq!(chat.call_style, CallStyle::Tagged);
+    let call = "|Wait.<tool_call>\n{\"name\": \"f\", \"arguments\": {\"é<\": [\"é<\", 1]}}\n</tool_call>|é<";
+    assert!(written(&chat).ends_with(call), "{}", written(&chat));
+}
+
+#[test]
+fn only_the_largest_smollm2_has_a_format_of_its_own() {
+    let checkpoint = Checkpoint::open("HuggingFaceTB/SmolLM2-135M-Instruct").unwrap();
+    let chat = Chat::load(&checkpoint, 49_152).unwrap();
+    assert_eq!(chat.call_style, CallStyle::Coached);
+    assert_eq!(chat.templates.call_style(&json!({"hidden_size": 2048})), CallStyle::Listed);
+}
+
+#[test]
 fn a_template_with_no_place_for_tools_is_told_the_result() {
     let chat = Chat::with_template(PLAIN.into());
     assert_eq!(chat.call_style, CallStyle::Coached);
@@ -78,8 +96,8 @@ fn tools_calls_and_results_cannot_write_control_tokens() {
             messages.push(Message::new(Role::User, text));
             let prompts = [
                 chat.prompt_with_tools(&messages, &tools, 2000).unwrap(),
-                chat.topic_few_shot(&messages, &tools, 2000).unwrap().tokens,
-                chat.call_few_shot(&messages, &[&tools[0]], 2000).unwrap().tokens,
+                chat.topic_few_shot(text, &tools, 2000).unwrap().tokens,
+                chat.call_few_shot(text, &tools[0], 2000).unwrap().tokens,
             ];
             prompts.map(|tokens| tokens.into_iter().filter(|&token| token <= 2).count())
         };

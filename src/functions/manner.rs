@@ -1,0 +1,92 @@
+//! What a caller is doing with their words, in English: asking, agreeing, correcting or holding back.
+
+use std::ops::Range;
+
+use super::reading::words::{Word, has_phrase, is_at, phrase_at};
+
+const FILLERS: &str = "hi hello hey oh ok okay so well um uh and but also then now actually sorry great";
+const REQUESTS: &str = "please, can you, could you, would you, will you, can i, could i, can we, could we, may i, \
+    i'd like, we'd like, would like, i'd love, i want, we want, i need, we need, i wanna, let's, help me, go ahead, \
+    i'll take, i'll have, is it possible, i have to, calling to, looking to, looking for, hoping to, trying to, needs";
+const YES: &str = "yes, yeah, yep, yup, sure, correct, that's right, that is right, go ahead, go for it, do it, \
+    please do, sounds good, looks good, confirm, confirmed, perfect, absolutely, exactly, ok, okay, i'm ready";
+const HOLDS: &str = "not yet, not now, not right now, not today, not just yet, not ready, not sure, never mind, \
+    nevermind, forget it, forget that, forget about, hold off, let me think, let me check, let me ask, think about it, \
+    thinking about, thinking of, maybe later, i might, we might, changed my mind, no need, leave it, scratch that, \
+    call back, call you back, get back to you, rather not, just wondering, just curious, just asking";
+const PAUSES: &str = "wait, hold on, hang on, one moment, one second, just a moment, just a second, no, nope";
+const NEGATIONS: &str = "don't, dont, do not, not to, won't, never, no longer, without, no";
+
+/// A turn's parts, each of which may ask for something else.
+pub fn clauses(words: &[Word]) -> Vec<Range<usize>> {
+    let opens = |at: &usize| {
+        let (word, is_parted) = (&words[*at], words[*at].gap.contains([',', ';']));
+        word.opens_sentence
+            || word.is("but then")
+            || (is_parted && word.is("just i i'd please can could"))
+            || word.is("and")
+    };
+    let starts: Vec<usize> = (0..words.len()).filter(opens).chain([words.len()]).collect();
+    starts.windows(2).map(|pair| pair[0]..pair[1]).collect()
+}
+
+/// Where a clause starts, after any "well" or "and".
+pub fn opening(words: &[Word]) -> usize {
+    words.iter().take_while(|word| word.is(FILLERS)).count()
+}
+
+/// It asks to be told something, and not for something to be done.
+pub fn asks_to_know(words: &[Word]) -> bool {
+    let asks = "what what's when when's where where's which who who's why how how's is isn't are do does did has have was were any anything will";
+    (is_at(words, opening(words), asks)
+        && !has_phrase(words, "will you, is it possible, do it, do that, how about, what about"))
+        || has_phrase(words, "tell me, like to know, want to know, need to know, wondering, what if, what happens")
+}
+
+pub fn is_request(words: &[Word]) -> bool {
+    has_phrase(words, REQUESTS)
+}
+
+pub fn is_thanks(words: &[Word]) -> bool {
+    has_phrase(words, "thanks for, thank you for, i already, i've already")
+}
+
+/// Whether the word at `at` is what the caller does not want.
+pub fn is_negated(words: &[Word], at: usize) -> bool {
+    let start = (0..=at).rfind(|&place| !words[place].runs_on() || words[place].is("but and")).unwrap_or(0);
+    let before = &words[start.max(at.saturating_sub(5))..at];
+    has_phrase(before, NEGATIONS) && !has_phrase(before, "don't forget, why don't")
+}
+
+pub fn is_yes(words: &[Word]) -> bool {
+    has_phrase(words, YES) && !has_phrase(words, "no, not, isn't, wrong, but, don't, wait") && !asks_to_know(words)
+}
+
+/// "Not yet", or "don't do it".
+pub fn holds_back(words: &[Word]) -> bool {
+    let is_refused = |at: usize| {
+        words[at].is("it that anything yet")
+            && is_negated(words, at)
+            && !is_at(words, at.wrapping_sub(1), "have know no")
+    };
+    has_phrase(words, HOLDS) || (0..words.len()).any(is_refused)
+}
+
+/// "No" or "wait", which holds a call back unless a correction comes with it.
+pub fn pauses(words: &[Word]) -> bool {
+    phrase_at(words, opening(words), PAUSES).is_some() && !has_phrase(words, "no problem, no worries")
+}
+
+pub fn corrects(words: &[Word]) -> bool {
+    has_phrase(
+        words,
+        "no, not, actually, sorry, instead, make it, make that, change, meant, mean, rather, wrong, wait, oops, correction",
+    )
+}
+
+/// It asks for the same again, with other values.
+pub fn follows_up(words: &[Word]) -> bool {
+    corrects(words)
+        || is_at(words, 0, "and also")
+        || has_phrase(words, "what about, how about, same for, another, too, as well")
+}

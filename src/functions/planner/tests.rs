@@ -1,0 +1,151 @@
+//! Whole dialogues, with a thinker that knows no topic and drafts only nonsense.
+
+use serde_json::json;
+
+use super::*;
+use crate::functions::Call;
+
+const INSTRUCTIONS: &str = "You are Robin at the Harbour Inn. Today is Monday, March 1, 2027. Our phone number is \
+    503-555-0142. The pool is open from 7 AM. Call transfer_call with the desk repairs if something is broken or leaking.";
+
+fn tools() -> Tools {
+    let text = |description: &str| json!({"type": "string", "description": description});
+    let (date, id) = (text("YYYY-MM-DD"), text("Such as HB-1234"));
+    let declared = [
+        ("find_tables", "Look up the free tables on a date.", json!({"date": date})),
+        (
+            "book_table",
+            "Book a table once the guest has confirmed.",
+            json!({"name": text("Full name"), "date": date, "time": text("HH:MM"), "party_size": {"type": "integer"}, "phone": text("Ten digits")}),
+        ),
+        ("find_booking", "Find a booking.", json!({"email": text("")})),
+        ("cancel_booking", "Cancel a booking.", json!({"booking_id": id})),
+        ("get_weather", "Get the forecast.", json!({"city": text("")})),
+        ("order_taxi", "Order a taxi.", json!({"from_city": text(""), "to_city": text("")})),
+        ("transfer_call", "Pass the call on.", json!({"desk": {"enum": ["repairs", "front_desk"]}})),
+    ];
+    let tool = |(name, description, properties): (&str, &str, Value)| {
+        let required: Vec<&String> = properties.as_object().unwrap().keys().collect();
+        Tool::new(name, description, Some(&json!({"properties": properties, "required": required}))).unwrap()
+    };
+    Tools { declared: declared.map(tool).into(), ..Tools::default() }
+}
+
+/// What follows each of the caller's turns, which have bars between them.
+fn play(script: &str) -> Vec<String> {
+    let mut history = vec![(Speaker::Instructions, INSTRUCTIONS.to_owned(), None)];
+    let mut answer = |words: &str| {
+        history.push((Speaker::Caller, words.into(), None));
+        let mut made = Vec::new();
+        loop {
+            let record = Record::new(
+                history.iter().map(|(speaker, text, call)| (*speaker, text.as_str(), Option::as_ref(call))),
+            );
+            let mut planner = Planner::new(record, tools());
+            let said = loop {
+                match planner.next() {
+                    Step::FindTopic(_) => planner.take_topics(vec![0.0; 7]),
+                    Step::Draft(tool, _) => {
+                        let names = tool.parameters["properties"].as_object().unwrap().keys();
+                        planner.take_draft(
+                            tool.name.clone(),
+                            names.map(|name| (name.clone(), json!("Atlantis"))).collect(),
+                        );
+                    }
+                    Step::Ask(question) => break Some(question),
+                    Step::Talk => break Some(String::new()),
+                    Step::Call(calls) => {
+                        for (name, arguments) in calls {
+                            made.push(format!("{name}{arguments}").replace('"', ""));
+                            let result = if name == "find_booking" {
+                                r#"{"booking_id": "HB-7001"}"#
+                            } else {
+                                r#"{"times": ["19:30"]}"#
+                            };
+                            let call = Call { id: String::new(), name, arguments: arguments.to_string(), extra: None };
+                            history.push((Speaker::Function, result.into(), Some(call)));
+                        }
+                        break None;
+                    }
+                }
+            };
+            assert!(made.len() < 9, "{made:?}");
+            if let Some(said) = said {
+                history.push((Speaker::Assistant, if said.is_empty() { "I see.".into() } else { said.clone() }, None));
+                return made.join(" ") + &said;
+            }
+        }
+    };
+    script.split(" | ").map(&mut answer).collect()
+}
+
+#[test]
+fn a_booking_gathers_its_values_over_the_call_and_waits_for_a_yes() {
+    let said = play(
+        "I'd like to book a table for four. | Do you have anything on March ninth? | Seven thirty works. | \
+        My name is Ada Quill. | Four one five, five five five, zero one three two. | No, make it six people. | Not yet. | \
+        Yes, go ahead. | Thanks for booking it.",
+    );
+    assert_eq!(
+        said[..3],
+        ["To book the table, what is the full name?", "find_tables{date:2027-03-09}", "What is the full name?"]
+    );
+    assert_eq!(said[3], "What is the phone number?");
+    assert!(
+        said[4].contains("size is 4") && said[5].contains("size is 6") && said[5].ends_with("shall I go ahead?"),
+        "{said:?}"
+    );
+    assert_eq!(
+        said[6..],
+        ["", "book_table{name:Ada Quill,date:2027-03-09,time:19:30,party_size:6,phone:4155550132}", ""]
+    );
+}
+
+#[test]
+fn the_last_turn_gets_the_right_calls_or_rightly_none() {
+    let cases = [
+        ("What's the weather in Paris and Rome?", "get_weather{city:Paris} get_weather{city:Rome}"),
+        ("What's the weather in Oslo? | And in Lima?", "get_weather{city:Lima}"),
+        ("What is the weather like outside?", "To get the weather, what is the city?"),
+        ("What's the weather? | new york", "get_weather{city:new york}"),
+        ("Order a taxi to Bath from Leeds.", "order_taxi{from_city:Leeds,to_city:Bath}"),
+        ("Cancel my booking. | My booking number is seven zero zero two.", "cancel_booking{booking_id:HB-7002}"),
+        (
+            "Find my booking under ada at example dot com and cancel it.",
+            "find_booking{email:ada@example.com} cancel_booking{booking_id:HB-7001}",
+        ),
+        ("The tap is broken and leaking.", "transfer_call{desk:repairs}"),
+        ("Don't cancel booking HB-7002.", ""),
+        ("Cancel my booking. | It's HB-7002, but not yet.", ""),
+        ("Cancel my booking. | I don't have the number.", ""),
+        ("What happens if I cancel booking HB-7002?", ""),
+        ("Is the pool open on Saturday?", ""),
+        ("Good evening!", ""),
+    ];
+    let wrong = cases.iter().map(|(script, wanted)| (script, play(script).pop().unwrap(), wanted));
+    assert_eq!(wrong.filter(|(_, got, wanted)| got != *wanted).collect::<Vec<_>>(), []);
+}
+
+#[test]
+fn no_jumble_of_words_and_marks_panics() {
+    let parts: Vec<&str> = "book cancel weather taxi at dot @ . , - / : ' é ß İ 中 the of to and not my name is A B 0 9 31 2027 \
+        99999999999999999999999 one twenty hundred million double oh half past quarter pm March first th Street in weeks $ \" ?"
+        .split(' ')
+        .collect();
+    let mut random = fastrand::Rng::with_seed(7);
+    for _ in 0..300 {
+        let mut turn = || -> String {
+            (0..random.usize(..14))
+                .flat_map(|_| [parts[random.usize(..parts.len())], [" ", " ", ""][random.usize(..3)]])
+                .collect()
+        };
+        let (turns, tools) = ([turn(), turn()], tools());
+        assert_eq!(play(&turns.join(" | ")).len(), 2);
+        let record = Record::new([(Speaker::Caller, turns[0].as_str(), None)]);
+        for tool in tools.declared.iter() {
+            let draft =
+                tool.parameters["properties"].as_object().unwrap().keys().map(|name| (name.clone(), json!(turns[1])));
+            assert!(ground(tool, draft.collect(), &record).arguments.is_object());
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! The words by which a function is known, from its declaration and from the instructions that name it.
+
+use super::Tool;
+use super::field::Field;
+use super::manner;
+use super::reading::Text;
+use super::reading::words::{Word, has_phrase, joined, sentences, shares_stem, split, split_name, stem};
+
+const READS: &str = "get lookup look find check search list show fetch query retrieve track read view calculate convert \
+    estimate quote verify locate";
+const CREATES: &str = "book reserve schedule make create add set start place order register sign open request arrange file \
+    report submit log raise buy purchase enroll enrol put";
+/// Each is a list of verbs for one kind of act.
+const ACTS: [&str; 8] = [
+    CREATES,
+    "cancel delete remove stop drop unsubscribe terminate close clear",
+    "change update modify move reschedule edit switch push adjust turn set upgrade correct",
+    "send text message email tell forward notify",
+    "transfer move wire send connect escalate forward",
+    "block freeze lock suspend disable deactivate pause",
+    "pay settle charge",
+    "renew extend activate reset return refund play end hang call leave take apply restart reboot unlock redeem submit",
+];
+const HANDOFFS: &str = "human agent operator representative person someone somebody manager supervisor staff";
+const VAGUE: &str = "current info information detail details function tool use user caller customer given specific \
+    existing new return returns specified provided";
+
+pub struct Profile<'a> {
+    pub tool: &'a Tool,
+    pub fields: Vec<Field<'a>>,
+    /// It changes nothing, so a call that was not wanted does little harm.
+    pub only_reads: bool,
+    /// Its description or the instructions want the caller to confirm it.
+    pub needs_yes: bool,
+    verb: Option<Word>,
+    nouns: Vec<Word>,
+    about: Vec<Word>,
+    /// The instructions' sentences that name it, each with the words that say when to call.
+    rules: Vec<(&'a [Word], &'a [Word])>,
+}
+
+/// How strongly some words point to a function. 1 is enough.
+#[derive(Clone, Copy, Default)]
+pub struct Evidence {
+    pub strength: f32,
+    pub has_verb: bool,
+    /// They name a case in which the instructions want it called.
+    pub is_ruled: bool,
+    /// They name it as something not to do.
+    pub is_refused: bool,
+}
+
+impl<'a> Profile<'a> {
+    pub fn new(tool: &'a Tool, instructions: &'a Text) -> Self {
+        let (name, about) = (split_name(&tool.name), split(&tool.description));
+        let is_verb = |word: &&Word| word.is(READS) || ACTS.iter().any(|verbs| word.is(verbs));
+        let opens_about = |word: &&Word| about.first().is_some_and(|first| first.stem == word.stem);
+        // In "order_status" the first word is no verb, and its description says so.
+        let is_read = about.first().is_some_and(|first| among(first, READS) || first.is("returns"));
+        let verb = name.first().filter(|first| opens_about(first) || (is_verb(first) && (first.is(READS) || !is_read)));
+        let only_reads = verb.map_or(is_read, |verb| verb.is(READS));
+        let rules: Vec<(&[Word], &[Word])> = sentences(&instructions.words)
+            .filter(|words| {
+                instructions.source[words[0].bytes.start..words[words.len() - 1].bytes.end].contains(&tool.name)
+            })
+            .map(|words| {
+                (
+                    words,
+                    words.iter().position(|word| word.is("if when whenever")).map_or(&[][..], |at| &words[at + 1..]),
+                )
+            })
+            .collect();
+        let confirms =
+            |words: &[Word]| has_phrase(words, "confirm, confirms, confirmed, confirming, agrees, agreed, says yes");
+        let is_general = |words: &[Word]| {
+            confirms(words) && has_phrase(words, "before") && verb.is_some_and(|verb| shares_stem(words, verb))
+        };
+        let needs_yes = confirms(about.get(1..).unwrap_or_default())
+            || rules.iter().any(|(words, _)| confirms(words))
+            || sentences(&instructions.words).any(is_general);
+        let is_telling = |word: &Word| word.is_content() && !word.is(VAGUE) && !word.is_digits() && !word.is_letter();
+        let mut nouns: Vec<Word> =
+            name.iter().skip(usize::from(verb.is_some())).filter(|word| is_telling(word)).cloned().collect();
+        if has_phrase(&name, "human, agent, operator, representative, escalate, handoff, transfer call") {
+            nouns.retain(|noun| noun.text != "call");
+            nouns.extend(split(HANDOFFS));
+        }
+        Self {
+            tool,
+            fields: Field::all(&tool.parameters, &tool.parameters),
+            only_reads,
+            needs_yes: needs_yes && !only_reads,
+            verb: verb.cloned(),
+            nouns,
+            about: about.iter().take(60).filter(|word| is_telling(word) && !among(word, READS)).cloned().collect(),
+            rules,
+        }
+    }
+
+    /// Whether it brings something about, which a caller may ask for without the verb: "I need a table".
+    pub fn creates(&self) -> bool {
+        self.verb.as_ref().is_none_or(|verb| verb.is(CREATES) || verb.is("send transfer escalate connect"))
+    }
+
+    pub fn is_verb(&self, word: &Word) -> bool {
+        let is_kin = |verb: &Word| ACTS[..7].iter().chain([&READS]).any(|verbs| verb.is(verbs) && word.is(verbs));
+        self.verb.as_ref().is_some_and(|verb| verb.stem == word.stem || is_kin(verb))
+    }
+
+    pub fn is_named_by(&self, word: &Word) -> bool {
+        shares_stem(&self.nouns, word) || self.verb.as_ref().is_some_and(|verb| verb.stem == word.stem)
+    }
+
+    /// Whether a word is its own or one of its fields', and so is to be expected in an answer to its questions.
+    pub fn knows(&self, word: &Word) -> bool {
+        self.is_named_by(word)
+            || shares_stem(&self.about, word)
+            || self.fields.iter().any(|field| shares_stem(&field.label, word))
+    }
+
+    /// The words that stand for the choice `value`, by the instructions.
+    pub fn cases_for(&self, value: &str) -> impl Iterator<Item = &Word> {
+        let value = joined(&split_name(value));
+        let rules = self.rules.iter().filter(move |(words, _)| has_phrase(words, &value));
+        rules.flat_map(|(_, case)| *case).filter(|word| is_case_word(word))
+    }
+
+    /// From the words of a clause that `counts`.
+    pub fn weigh(&self, clause: &[Word], counts: impl Fn(&Word) -> bool) -> Evidence {
+        let (mut evidence, mut ruled) = (Evidence::default(), 0);
+        for (at, word) in clause.iter().enumerate() {
+            if shares_stem(&clause[..at], word) || !(word.is_content() || word.is("tell")) || !counts(word) {
+                continue;
+            }
+            // "My booking" and "the order" are things, and ask for nothing.
+            let is_noun = at > 0 && clause[at - 1].is("my the a an our that this your") || word.text.ends_with("ation");
+            let is_verb = self.is_verb(word) && !is_noun && !word.text.ends_with("ed");
+            let is_case = is_case_word(word) && self.rules.iter().any(|(_, case)| shares_stem(case, word));
+            let is_choice = |field: &Field| {
+                field
+                    .choices()
+                    .iter()
+                    .filter_map(|value| value.as_str())
+                    .any(|value| shares_stem(&split_name(value), word))
+            };
+            let weight: f32 = match () {
+                _ if shares_stem(&self.nouns, word) => 1.0,
+                _ if is_verb && self.only_reads => 0.3,
+                _ if is_verb && self.is_named_by(word) => 1.0,
+                _ if is_verb || is_case => 0.6,
+                _ if shares_stem(&self.about, word) || self.is_named_by(word) || self.fields.iter().any(is_choice) => {
+                    0.5
+                }
+                _ if self.fields.iter().any(|field| shares_stem(&field.label, word)) => 0.3,
+                _ => continue,
+            };
+            if weight > 0.5 && manner::is_negated(clause, at) && (is_verb || has_phrase(clause, "want, need")) {
+                return Evidence { is_refused: true, ..Evidence::default() };
+            }
+            evidence.strength += weight;
+            evidence.has_verb |= is_verb;
+            ruled += usize::from(is_case);
+        }
+        Evidence { is_ruled: ruled > 1, ..evidence }
+    }
+
+    /// "book the appointment", or nothing if its name has no verb.
+    pub fn act(&self) -> Option<String> {
+        let (name, verb) = (split_name(&self.tool.name), self.verb.as_ref()?);
+        let rest = joined(&name[1..]);
+        let article = if name.get(1).is_some_and(Word::is_content) { " the" } else { "" };
+        let verb = if verb.is("lookup") { "look up" } else { &verb.text };
+        Some(format!("{verb}{article} {rest}").trim_end().into())
+    }
+}
+
+fn among(word: &Word, list: &str) -> bool {
+    list.split(' ').any(|own| stem(own) == word.stem)
+}
+
+fn is_case_word(word: &Word) -> bool {
+    word.is_content() && !word.is(VAGUE) && !word.is("asks ask wants says question call")
+}
