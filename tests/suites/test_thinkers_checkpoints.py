@@ -28,7 +28,7 @@ def test_logits_equal_those_of_transformers_on_the_cpu_and_on_a_gpu():
     assert standin.unit_tests("llama::checkpoints", standin.driver(memory_mb=10 << 10)) == 7
 
 
-@pytest.mark.parametrize("name", ["llama3", "qwen2", "qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["llama3", "qwen2", "qwen3", "qwen3_moe", "smollm3"])
 def test_a_served_reply_is_the_one_that_transformers_wrote(name, start_server, call):
     expected = json.loads((CHECKPOINTS / name / "expected.json").read_text())
     system, user = (message["content"] for message in expected["conversation"])

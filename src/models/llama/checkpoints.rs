@@ -12,7 +12,7 @@ use crate::models::footprint::Footprint;
 use crate::models::parity::{cpu, cuda, fixture, floats, tokens};
 use crate::models::tokens::TokenBatch;
 
-const NAMES: [&str; 4] = ["llama3", "qwen2", "qwen3", "qwen3_moe"];
+const NAMES: [&str; 5] = ["llama3", "qwen2", "qwen3", "qwen3_moe", "smollm3"];
 /// As a share of the largest logit. The cache has 16 bits on every device.
 const EXACT: f32 = 2e-3;
 const HALF: f32 = 5e-3;

@@ -25,6 +25,8 @@ struct Written {
     rope_theta: f64,
     rope_scaling: Value,
     rope_parameters: Value,
+    no_rope_layers: Option<Vec<u8>>,
+    no_rope_layer_interval: usize,
     use_sliding_window: bool,
     vocab_size: usize,
     num_experts: Option<usize>,
@@ -52,6 +54,8 @@ impl Default for Written {
             rope_theta: 10_000.0,
             rope_scaling: Value::Null,
             rope_parameters: Value::Null,
+            no_rope_layers: None,
+            no_rope_layer_interval: 4,
             use_sliding_window: false,
             vocab_size: 32_000,
             num_experts: None,
@@ -63,6 +67,18 @@ impl Default for Written {
             decoder_sparse_step: 1,
             mlp_only_layers: None,
         }
+    }
+}
+
+impl Written {
+    /// SmolLM3's. Despite its name, `no_rope_layers` has a 1 for each layer that has rotary positions.
+    fn unrotated_layers(&self) -> Result<Vec<usize>> {
+        let layers = 0..self.num_hidden_layers;
+        let Some(marks) = &self.no_rope_layers else {
+            return Ok(layers.filter(|layer| (layer + 1).is_multiple_of(self.no_rope_layer_interval)).collect());
+        };
+        ensure!(marks.len() >= layers.end, "no_rope_layers covers {} of its {} layers", marks.len(), layers.end);
+        Ok(layers.filter(|&layer| marks[layer] == 0).collect())
     }
 }
 
@@ -87,6 +103,8 @@ pub struct Config {
     pub positions: usize,
     pub epsilon: f32,
     pub rotary: Rotary,
+    /// The layers whose queries and keys are given no positions.
+    pub unrotated_layers: Vec<usize>,
     pub vocabulary: usize,
     pub experts: Option<Experts>,
 }
@@ -107,7 +125,7 @@ impl Config {
 
     pub fn from_json(json: &Value) -> Result<Self> {
         let (text, prefix, norms_heads) = match json["model_type"].as_str().unwrap_or_default() {
-            "llama" | "qwen2" => (json, "model", false),
+            "llama" | "qwen2" | "smollm3" => (json, "model", false),
             "qwen3" | "qwen3_moe" => (json, "model", true),
             "smolvlm" | "idefics3" => (&json["text_config"], "model.text_model", false),
             "qwen3_omni_moe" => (&json["thinker_config"]["text_config"], "thinker.model", true),
@@ -119,7 +137,8 @@ impl Config {
             json["quantization_config"]["quant_method"].as_str().unwrap_or("by an unnamed method")
         );
         let head = if prefix == "thinker.model" { "thinker.lm_head" } else { "lm_head" };
-        let (head, decoder) = ((json["tie_word_embeddings"] != true).then_some(head), Self::of_decoder(text, prefix)?);
+        let is_tied = json["tie_word_embeddings"].as_bool().unwrap_or(json["model_type"] == "smollm3");
+        let (head, decoder) = ((!is_tied).then_some(head), Self::of_decoder(text, prefix)?);
         let hidden_state_layer = json["talker_config"]["accept_hidden_layer"].as_u64().map(|layers| layers as usize);
         ensure!(
             hidden_state_layer.is_none_or(|hidden_state_layer| (1..decoder.layers).contains(&hidden_state_layer)),
@@ -160,6 +179,7 @@ impl Config {
             positions: written.max_position_embeddings,
             epsilon: written.rms_norm_eps,
             rotary: Rotary::new(head_dim, theta, rope)?,
+            unrotated_layers: if json["model_type"] == "smollm3" { written.unrotated_layers()? } else { Vec::new() },
             vocabulary,
             experts: Experts::new(&written)?,
         })
@@ -206,6 +226,12 @@ mod tests {
     use super::*;
 
     #[test]
+    fn smollm3_by_default_ties_its_head_and_leaves_every_fourth_layer_unrotated() {
+        let config = Config::from_json(&json!({"model_type": "smollm3", "num_hidden_layers": 9})).unwrap();
+        assert_eq!((config.head, config.unrotated_layers), (None, vec![3, 7]));
+    }
+
+    #[test]
     fn what_cannot_run_is_refused_by_name() {
         let stretch = |factor| json!({"rope_type": "llama3", "factor": factor, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 64});
         for (json, cause) in [
@@ -217,6 +243,7 @@ mod tests {
             (json!({"model_type": "llama", "num_attention_heads": 0}), "out of range"),
             (json!({"model_type": "llama", "num_key_value_heads": 5}), "5 KV heads"),
             (json!({"model_type": "llama", "hidden_size": "wide"}), "hidden_size"),
+            (json!({"model_type": "smollm3", "no_rope_layers": [1, 0]}), "2 of its 32 layers"),
             (json!({"model_type": "qwen2", "use_sliding_window": true}), "sliding window"),
             (json!({"model_type": "qwen3", "quantization_config": {"quant_method": "fp8"}}), "(fp8)"),
             (json!({"model_type": "qwen3_moe", "num_experts": 4}), "8 of 4"),

@@ -90,7 +90,8 @@ impl<B: Backend> Decoder<B> {
             if let Some(norms) = &layer.head_norms {
                 b.norm_heads(&mut s.wide, norms);
             }
-            b.store_kv(&mut s.wide, Some(&s.rotary), &s.batch, kv, index);
+            let rotary = (!self.config.unrotated_layers.contains(&index)).then_some(&s.rotary);
+            b.store_kv(&mut s.wide, rotary, &s.batch, kv, index);
             if is_last && !s.wants_any {
                 return;
             }

@@ -1,4 +1,4 @@
-//! The Llama decoder and its descendants: SmolLM2, Llama 3, Qwen2.5, Qwen3 and Qwen3-MoE.
+//! The Llama decoder and its descendants: SmolLM2, SmolLM3, Llama 3, Qwen2.5, Qwen3 and Qwen3-MoE.
 
 mod chat;
 #[cfg(test)]
