@@ -192,13 +192,28 @@ impl Tensors {
         self.shards.is_empty() || self.shards.iter().any(|shard| shard.metadata.info(name).is_some())
     }
 
+    /// As it is stored. A tensor that is made up has none.
+    pub(super) fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.shards.iter().find_map(|shard| Some(&shard.metadata.info(name)?.shape[..]))
+    }
+
     pub fn values(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        self.read(name, shape, None)
+    }
+
+    /// The values at one index of a tensor's first axis. The rest is not read.
+    pub(super) fn slice(&self, name: &str, shape: &[usize], index: usize) -> Result<Vec<f32>> {
+        self.read(name, shape, Some(index))
+    }
+
+    fn read(&self, name: &str, shape: &[usize], index: Option<usize>) -> Result<Vec<f32>> {
+        let wanted = if index.is_some() { &shape[1..] } else { shape };
         if let Some(Survey { found, precision }) = &self.survey {
-            found.borrow_mut().count(name, shape, precision.get());
+            found.borrow_mut().count(name, wanted, precision.get());
             return Ok(Vec::new());
         }
         if self.shards.is_empty() {
-            return Ok(random_values(name, shape));
+            return Ok(random_values(&index.map_or(name.into(), |index| format!("{name}.{index}")), wanted));
         }
         let found = self.shards.iter().find_map(|shard| Some((shard, shard.metadata.info(name)?)));
         let (shard, info) = found.with_context(|| format!("the weights have no tensor {name}"))?;
@@ -209,7 +224,7 @@ impl Tensors {
         );
         // Whole numbers come with a scale for each row.
         let scale = format!("{name}.scale");
-        let is_scaled = info.dtype == Dtype::I8 && self.has(&scale) && !shape.is_empty();
+        let is_scaled = info.dtype == Dtype::I8 && self.has(&scale) && !shape.is_empty() && index.is_none();
         let scales = if is_scaled { self.values(&scale, &shape[..1])? } else { Vec::new() };
         let decode: fn(&[u8], &mut Vec<f32>) = match info.dtype {
             Dtype::F32 => |bytes, out| out.extend(bytes.as_chunks().0.iter().map(|b| f32::from_le_bytes(*b))),
@@ -220,10 +235,12 @@ impl Tensors {
             Dtype::I8 if is_scaled => |bytes, out| out.extend(bytes.iter().map(|b| f32::from(b.cast_signed()))),
             other => bail!("the tensor {name} is {other:?}, and only F32, F16 and BF16 can be loaded"),
         };
-        let (start, end) = info.data_offsets;
+        let length = wanted.iter().product::<usize>() * info.dtype.bitsize() / 8;
+        let start = info.data_offsets.0 + index.unwrap_or(0) * length;
+        let end = start + length;
         let mut file = shard.file.borrow_mut();
         file.seek(SeekFrom::Start(shard.data_start + start as u64))?;
-        let mut values = Vec::with_capacity(shape.iter().product());
+        let mut values = Vec::with_capacity(wanted.iter().product());
         let mut buffer = vec![0; 1 << 16];
         for offset in (start..end).step_by(buffer.len()) {
             let bytes = &mut buffer[..(end - offset).min(1 << 16)];

@@ -18,8 +18,10 @@ pub mod parakeet;
 #[cfg(any(test, fuzzing))]
 pub mod parity;
 pub mod qwen3_omni;
+mod qwen3_vl;
 pub mod registry;
 pub mod roles;
+mod sections;
 pub mod segments;
 pub mod siglip;
 pub mod smart_turn;

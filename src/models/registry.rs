@@ -27,6 +27,7 @@ register! {
     super::llama::Entry,
     super::parakeet::Entry,
     super::qwen3_omni::Entry,
+    super::qwen3_vl::Entry,
     super::siglip::Entry,
     super::vits::Entry,
     super::whisper::Entry,

@@ -128,9 +128,9 @@ fn invented_word(mut number: usize) -> String {
 
 /// ChatML, with pictures and sounds marked as the architecture's own template marks them.
 pub fn chat_template(config: &Value) -> String {
-    let picture = match config["thinker_config"].is_object() {
-        true => "<|vision_start|><|{{ part.type }}_pad|><|vision_end|>",
-        false => "<image>",
+    let picture = match config["model_type"].as_str() {
+        Some("qwen3_omni_moe" | "qwen3_vl" | "qwen3_vl_moe") => "<|vision_start|><|{{ part.type }}_pad|><|vision_end|>",
+        _ => "<image>",
     };
     [
         "{% for message in messages %}<|im_start|><|{{ message.role }}|>\n",

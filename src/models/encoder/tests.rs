@@ -12,7 +12,7 @@ use crate::models::files::Tensors;
 use crate::models::parity::{assert_batches, cpu, cuda};
 use crate::models::qwen3_omni::audio::AudioEncoder;
 use crate::models::qwen3_omni::trial::config;
-use crate::models::qwen3_omni::vision::VisionEncoder;
+use crate::models::qwen3_vl::VisionEncoder;
 use crate::models::trial::{Size, noisy_picture, siglip};
 use crate::models::whisper::tests::{noise, untrained};
 

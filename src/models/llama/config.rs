@@ -116,6 +116,8 @@ pub struct Experts {
     pub hidden: usize,
     /// The layers that have them in place of a plain feed-forward network.
     pub layers: Vec<usize>,
+    /// A layer stores them all in two tensors.
+    pub are_fused: bool,
 }
 
 impl Config {
@@ -127,6 +129,7 @@ impl Config {
         let (text, prefix, norms_heads) = match json["model_type"].as_str().unwrap_or_default() {
             "llama" | "qwen2" | "smollm3" => (json, "model", false),
             "qwen3" | "qwen3_moe" => (json, "model", true),
+            "qwen3_vl" | "qwen3_vl_moe" => (&json["text_config"], "model.language_model", true),
             "smolvlm" | "idefics3" => (&json["text_config"], "model.text_model", false),
             "qwen3_omni_moe" => (&json["thinker_config"]["text_config"], "thinker.model", true),
             other => bail!("its model_type is {other:?}, which is no Llama"),
@@ -138,7 +141,15 @@ impl Config {
         );
         let head = if prefix == "thinker.model" { "thinker.lm_head" } else { "lm_head" };
         let is_tied = json["tie_word_embeddings"].as_bool().unwrap_or(json["model_type"] == "smollm3");
-        let (head, decoder) = ((!is_tied).then_some(head), Self::of_decoder(text, prefix)?);
+        let (head, mut decoder) = ((!is_tied).then_some(head), Self::of_decoder(text, prefix)?);
+        if let Some(experts) = decoder.experts.as_mut().filter(|_| json["model_type"] == "qwen3_vl_moe") {
+            // Its router always renormalises, and transformers 5 no longer writes `norm_topk_prob`.
+            (experts.are_fused, experts.routing.renormalises) = (true, true);
+        }
+        ensure!(
+            prefix != "model.language_model" || decoder.rotary.has_sections(),
+            "its rotary settings have no mrope_section"
+        );
         let hidden_state_layer = json["talker_config"]["accept_hidden_layer"].as_u64().map(|layers| layers as usize);
         ensure!(
             hidden_state_layer.is_none_or(|hidden_state_layer| (1..decoder.layers).contains(&hidden_state_layer)),
@@ -215,7 +226,12 @@ impl Experts {
                 && !written.mlp_only_layers.iter().flatten().any(|plain| plain == layer)
         };
         let routing = Routing { experts, chosen, renormalises: written.norm_topk_prob, shared };
-        Ok(Some(Self { routing, hidden, layers: (0..written.num_hidden_layers).filter(is_sparse).collect() }))
+        Ok(Some(Self {
+            routing,
+            hidden,
+            layers: (0..written.num_hidden_layers).filter(is_sparse).collect(),
+            are_fused: false,
+        }))
     }
 }
 
@@ -244,6 +260,7 @@ mod tests {
             (json!({"model_type": "llama", "num_key_value_heads": 5}), "5 KV heads"),
             (json!({"model_type": "llama", "hidden_size": "wide"}), "hidden_size"),
             (json!({"model_type": "smollm3", "no_rope_layers": [1, 0]}), "2 of its 32 layers"),
+            (json!({"model_type": "qwen3_vl", "text_config": {}}), "mrope_section"),
             (json!({"model_type": "qwen2", "use_sliding_window": true}), "sliding window"),
             (json!({"model_type": "qwen3", "quantization_config": {"quant_method": "fp8"}}), "(fp8)"),
             (json!({"model_type": "qwen3_moe", "num_experts": 4}), "8 of 4"),

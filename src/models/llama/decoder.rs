@@ -5,6 +5,7 @@ use derive_where::derive_where;
 
 use super::Config;
 use super::config::Experts;
+use super::fused_experts::FusedExperts;
 use crate::compute::{Activation, Attention, Backend, Layout, Merge, Mixture, Norm, Precision, Weights};
 use crate::models::embeddings::Position;
 use crate::models::files::Tensors;
@@ -177,11 +178,21 @@ impl Source<'_> {
         Ok((0..parts).map(part).collect())
     }
 
-    fn experts<B: Backend>(&self, b: &mut B, &Experts { routing, hidden, .. }: &Experts) -> Result<Mlp<B>> {
+    fn experts<B: Backend>(&self, b: &mut B, &Experts { routing, hidden, are_fused, .. }: &Experts) -> Result<Mlp<B>> {
         let (mut up, mut down) = (Vec::new(), Vec::new());
-        for expert in (0..routing.experts).map(|expert| format!("mlp.experts.{expert}")) {
-            up.push(self.gate_and_up(b, &expert, hidden)?);
-            down.push(self.closing(b, &format!("{expert}.down_proj"), hidden)?);
+        let fused = are_fused.then(|| {
+            FusedExperts::new(self.tensors, &self.name("mlp.experts"), routing.experts, self.config.width, hidden)
+        });
+        for index in 0..routing.experts {
+            let expert = format!("mlp.experts.{index}");
+            let [first, second] = match &fused {
+                Some(fused) => fused.load(b, index, self.precision)?,
+                None => {
+                    [self.gate_and_up(b, &expert, hidden)?, self.closing(b, &format!("{expert}.down_proj"), hidden)?]
+                }
+            };
+            up.push(first);
+            down.push(second);
         }
         if routing.shared > 0 {
             for [first, second] in self.shared_expert(hidden, routing.shared)? {

@@ -13,9 +13,18 @@ pub struct Entry;
 impl Architecture for Entry {
     fn model_types(part: Part) -> &'static [&'static str] {
         match part {
-            Part::Decoder => {
-                &["llama", "qwen2", "qwen3", "qwen3_moe", "qwen3_omni_moe", "smollm3", "smolvlm", "idefics3"]
-            }
+            Part::Decoder => &[
+                "llama",
+                "qwen2",
+                "qwen3",
+                "qwen3_moe",
+                "qwen3_vl",
+                "qwen3_vl_moe",
+                "qwen3_omni_moe",
+                "smollm3",
+                "smolvlm",
+                "idefics3",
+            ],
             _ => &[],
         }
     }

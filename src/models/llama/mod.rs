@@ -1,4 +1,4 @@
-//! The Llama decoder and its descendants: SmolLM2, SmolLM3, Llama 3, Qwen2.5, Qwen3 and Qwen3-MoE.
+//! The Llama decoder and its descendants: SmolLM2, SmolLM3, Llama 3, Qwen2.5, Qwen3, Qwen3-MoE and Qwen3-VL.
 
 mod chat;
 #[cfg(test)]
@@ -6,6 +6,7 @@ mod checkpoints;
 mod config;
 mod decoder;
 mod entry;
+mod fused_experts;
 mod generation_config;
 mod rotary;
 #[cfg(test)]

@@ -49,6 +49,10 @@ impl Rotary {
         Ok(Self { rates, sections: sections.unwrap_or_default() })
     }
 
+    pub fn has_sections(&self) -> bool {
+        self.sections != [0; 3]
+    }
+
     /// Appends the cosines and then the sines of a position.
     pub fn extend(&self, angles: &mut Vec<f32>, position: Position) {
         let along = |pair: usize| f64::from(position[if pair / 3 < self.sections[pair % 3] { pair % 3 } else { 0 }]);

@@ -7,7 +7,6 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{ensure_in_range, section};
 use crate::compute::{Activation, Backend, Merge, Norm, Precision, Shape, Weights};
 use crate::media::Mel;
 use crate::models::embeddings::{Embeddings, Modality};
@@ -18,6 +17,7 @@ use crate::models::encoder::{
 use crate::models::error::ModelError;
 use crate::models::files::{Tensors, conv_weights};
 use crate::models::roles;
+use crate::models::sections::{ensure_in_range, section};
 
 pub type AudioEncoder<B> = MediaEncoder<Tower<B>>;
 

@@ -11,13 +11,13 @@ use serde_json::Value;
 
 use super::vocoder::{self, Part, Vocoder};
 use super::word_times::WordTimes;
-use super::{ensure_in_range, section};
 use crate::compute::{Activation, Backend, Layout, PAGE_TOKENS, PageTable, Pages, Precision};
 use crate::models::batch::{Batch, Bound, Limits, Model, Sequence, Status};
 use crate::models::error::ModelError;
 use crate::models::files::Tensors;
 use crate::models::llama::{self, Decoder, Pass};
 use crate::models::roles::{self, Speech};
+use crate::models::sections::{ensure_in_range, section};
 
 /// No config states it.
 pub const SAMPLE_RATE: u32 = 24_000;

@@ -1,13 +1,13 @@
-//! Qwen3-Omni's encoders and speech in the registry. Its thinker is the Llama decoder's entry.
+//! Qwen3-Omni's audio encoder and speech in the registry. Its thinker is the Llama decoder's entry, and its vision
+//! encoder is Qwen3-VL's.
 
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::audio::AudioEncoder;
 use super::code2wav::Code2wav;
 use super::talker::{CacheSize, Settings, Talker, Tokenise};
-use super::vision::VisionEncoder;
 use super::{MODEL_TYPE, Sampling};
 use crate::compute::Backend;
 use crate::config::Config;
@@ -24,8 +24,8 @@ pub struct Entry;
 impl Architecture for Entry {
     fn model_types(part: Part) -> &'static [&'static str] {
         match part {
-            Part::AudioEncoder | Part::VisionEncoder | Part::Synthesiser => &[MODEL_TYPE],
-            Part::Recogniser | Part::Decoder => &[],
+            Part::AudioEncoder | Part::Synthesiser => &[MODEL_TYPE],
+            Part::Recogniser | Part::VisionEncoder | Part::Decoder => &[],
         }
     }
 
@@ -33,7 +33,6 @@ impl Architecture for Entry {
         let mut cache = None;
         let weights = Footprint::of(|b, tensors| match part {
             Part::AudioEncoder => AudioEncoder::new(b, source.json, tensors, source.precision()).map(drop),
-            Part::VisionEncoder => vision(b, source, tensors).map(drop),
             _ => {
                 let (talker, _) = speech(b, source, tensors, Arc::new(|_| Ok(Vec::new())))?;
                 cache = Some(talker.cache());
@@ -56,7 +55,6 @@ impl Architecture for Entry {
             Part::AudioEncoder => {
                 host.audio_encoder(|b| AudioEncoder::new(b, source.json, &tensors()?, source.precision()))
             }
-            Part::VisionEncoder => host.vision_encoder(|b| vision(b, source, &tensors()?)),
             _ => {
                 let chat = chat(source)?;
                 let tokenise: Tokenise = Arc::new(move |text| chat.encode_text(text));
@@ -68,15 +66,6 @@ impl Architecture for Entry {
 
 fn chat(source: Source) -> Result<Chat> {
     Chat::load(source.checkpoint, llama::Config::from_json(source.json)?.vocabulary)
-}
-
-fn vision<B: Backend>(b: &mut B, source: Source, tensors: &Tensors) -> Result<VisionEncoder<B>> {
-    let (tokens, context) = (source.config.sight.picture_tokens.get(), source.config.thinker.context_tokens.get());
-    ensure!(
-        (4..=context / 2).contains(&tokens),
-        "sight.picture_tokens must be from 4 to half of thinker.context_tokens"
-    );
-    VisionEncoder::new(b, source.json, tensors, source.precision(), tokens)
 }
 
 fn speech<B: Backend>(

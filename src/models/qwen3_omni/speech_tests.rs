@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde_json::Value;
+
 use super::code2wav::{Code2wav, Codes};
 use super::talker::{self, CacheSize, Talker};
 use super::trial::{self, audio};

@@ -4,11 +4,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use serde_json::Value;
+
 use super::audio::AudioEncoder;
 use super::code2wav::Code2wav;
 use super::speech_tests::{ALONE, frames_of, load_talker, script, sound};
 use super::talker::Talker;
-use super::vision::VisionEncoder;
 use super::*;
 use crate::compute::twins::{distance, values};
 use crate::compute::{Backend, Cpu, Instrument, PageTable, Pages, Precision, SamplingParams};
@@ -23,6 +24,7 @@ use crate::models::footprint::Footprint;
 use crate::models::hub::Checkpoint;
 use crate::models::llama::{self, Chat, Llama, Message, Role};
 use crate::models::parity::{assert_batches, cpu, cuda, fixture, floats};
+use crate::models::qwen3_vl::VisionEncoder;
 use crate::models::roles::{Decoder as _, Prompt, VisionEncoder as _};
 use crate::models::tokens::TokenBatch;
 

@@ -6,9 +6,9 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
-use super::ensure_in_range;
 use crate::compute::{Activation, Backend, CarrySpan, Conv, ConvSpan, Merge, Norm, Precision, Shape, Weights};
 use crate::models::files::Tensors;
+use crate::models::sections::ensure_in_range;
 
 const TAPS: usize = 7;
 const DILATIONS: [usize; 3] = [1, 3, 9];

@@ -10,13 +10,14 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::code2wav::{Codes, SAMPLE_RATE};
-use super::{Sampling, section, vocoder};
+use super::{Sampling, vocoder};
 use crate::compute::{Backend, KvShape, Layout, PAGE_TOKENS, PageTable, Pages, Precision, SamplingParams, TokenMask};
 use crate::models::batch::{Batch, Bound, Limits, Model, Sequence, Status};
 use crate::models::error::ModelError;
 use crate::models::files::Tensors;
 use crate::models::llama::PromptError;
 use crate::models::roles::{self, Text, Voice};
+use crate::models::sections::section;
 use network::{Network, Row, Scratch};
 use reply::{Phase, SpokenReply};
 

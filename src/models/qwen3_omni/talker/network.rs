@@ -15,8 +15,8 @@ use crate::compute::{
 use crate::models::embeddings::{self, Embeddings, Modality, Position};
 use crate::models::files::Tensors;
 use crate::models::llama::{self, Decoder, Pass};
-use crate::models::qwen3_omni::{ensure_in_range, section};
 use crate::models::roles::Prompt;
+use crate::models::sections::{ensure_in_range, section};
 
 /// The end of its vocabulary is for controls and speakers.
 const CONTROLS: usize = 1024;

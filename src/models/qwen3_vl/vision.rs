@@ -6,7 +6,6 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{ensure_in_range, section};
 use crate::compute::{Activation, Backend, Merge, Norm, Precision, Shape, Weights};
 use crate::media::{Framing, Pixels};
 use crate::models::embeddings::{Embeddings, Modality};
@@ -17,15 +16,41 @@ use crate::models::encoder::{
 use crate::models::error::ModelError;
 use crate::models::files::Tensors;
 use crate::models::roles;
+use crate::models::sections::{ensure_in_range, section};
 
 pub type VisionEncoder<B> = MediaEncoder<Tower<B>>;
 
-const PREFIX: &str = "thinker.visual";
 const EPSILON: f32 = 1e-6;
 const THETA: f64 = 10_000.0;
 /// A patch spans this many frames of a video. A still picture stands for both.
 const FRAMES: usize = 2;
-const LEAST_PIXELS: u32 = 56 * 56;
+
+/// What differs between the models that have this encoder.
+struct Family {
+    /// The part of `config.json` that has `vision_config` and `text_config`.
+    section: &'static str,
+    /// The names of its tensors: what all start with, the list of mergers, and a merger's norm and two layers.
+    prefix: &'static str,
+    deepstack: &'static str,
+    merger: [&'static str; 3],
+    /// Its processor enlarges a picture that has fewer.
+    least_pixels: u32,
+}
+
+const VL: Family = Family {
+    section: "",
+    prefix: "model.visual",
+    deepstack: "deepstack_merger_list",
+    merger: ["norm", "linear_fc1", "linear_fc2"],
+    least_pixels: 256 * 256,
+};
+const OMNI: Family = Family {
+    section: "/thinker_config",
+    prefix: "thinker.visual",
+    deepstack: "merger_list",
+    merger: ["ln_q", "mlp.0", "mlp.2"],
+    least_pixels: 56 * 56,
+};
 
 #[derive(Deserialize)]
 struct Config {
@@ -50,6 +75,7 @@ fn published_positions() -> usize {
 pub struct Tower<B: Backend> {
     config: Config,
     outline: Outline,
+    least_pixels: u32,
     max_tokens: usize,
     patches: B::Matrix,
     /// A square, which is stretched over each picture.
@@ -79,7 +105,8 @@ pub struct Patches {
 impl<B: Backend> VisionEncoder<B> {
     /// A picture is scaled to at most `max_tokens`.
     pub fn new(b: &mut B, json: &Value, tensors: &Tensors, precision: Precision, max_tokens: usize) -> Result<Self> {
-        let config: Config = section(json, "/thinker_config/vision_config")?;
+        let family = if json.pointer(OMNI.section).is_some() { OMNI } else { VL };
+        let config: Config = section(json, &format!("{}/vision_config", family.section))?;
         let Config { hidden_size: width, intermediate_size: hidden, patch_size: patch, num_heads: heads, .. } = config;
         let Config { spatial_merge_size: merge, num_position_embeddings: positions, depth, .. } = config;
         ensure_in_range(
@@ -88,10 +115,10 @@ impl<B: Backend> VisionEncoder<B> {
         )?;
         ensure!(width.is_multiple_of(4 * heads), "the vision encoder's width does not divide into its heads");
         ensure!(config.hidden_act == "gelu_pytorch_tanh", "the activation {:?} is not supported", config.hidden_act);
-        let thinker: usize = section(json, "/thinker_config/text_config/hidden_size")?;
+        let thinker: usize = section(json, &format!("{}/text_config/hidden_size", family.section))?;
         ensure!(config.out_hidden_size == thinker, "the vision encoder's output is not as wide as the thinker");
 
-        let name = |part: &str| format!("{PREFIX}.{part}");
+        let name = |part: &str| format!("{}.{part}", family.prefix);
         let stack = Stack { tensors, width, hidden, epsilon: EPSILON, activation: Activation::GeluTanh, precision };
         let mut layer = |index: usize| -> Result<_> {
             let part = |part: &str| name(&format!("blocks.{index}.{part}"));
@@ -103,16 +130,16 @@ impl<B: Backend> VisionEncoder<B> {
         let layers = (0..depth).map(&mut layer).collect::<Result<_>>()?;
         let square = width * merge * merge;
         let mut merger = |layer: &str, normed: usize| -> Result<_> {
-            let part = |part: &str| name(&format!("{layer}.{part}"));
+            let [norm, widen, project] = family.merger.map(|part| name(&format!("{layer}.{part}")));
             Ok(Merger {
-                norm: tensors.norm(b, &part("ln_q"), normed, EPSILON)?,
-                widen: tensors.joined(b, &[(part("mlp.0"), square)], square, Activation::Gelu, precision)?,
-                project: tensors.joined(b, &[(part("mlp.2"), thinker)], square, Activation::None, precision)?,
+                norm: tensors.norm(b, &norm, normed, EPSILON)?,
+                widen: tensors.joined(b, &[(widen, square)], square, Activation::Gelu, precision)?,
+                project: tensors.joined(b, &[(project, thinker)], square, Activation::None, precision)?,
             })
         };
         let deep = |layer| Some((layer, config.deepstack_visual_indexes.iter().position(|&own| own == layer)?));
         let (mut outputs, deep): (Vec<_>, Vec<_>) = (0..depth).filter_map(deep).unzip();
-        let deep = deep.into_iter().map(|index| merger(&format!("merger_list.{index}"), square));
+        let deep = deep.into_iter().map(|index| merger(&format!("{}.{index}", family.deepstack), square));
         let mut mergers = deep.collect::<Result<Vec<_>>>()?;
         mergers.push(merger("merger", width)?);
         outputs.push(depth - 1);
@@ -135,18 +162,24 @@ impl<B: Backend> VisionEncoder<B> {
             is_read: true,
             max_windows: usize::MAX,
         };
-        Ok(Self(Tower { config, outline, max_tokens, patches, positions, layers, mergers }))
+        Ok(Self(Tower {
+            config,
+            outline,
+            least_pixels: family.least_pixels,
+            max_tokens,
+            patches,
+            positions,
+            layers,
+            mergers,
+        }))
     }
 }
 
 impl<B: Backend> roles::VisionEncoder<B> for VisionEncoder<B> {
     fn framing(&self) -> Framing {
         let step = self.0.token_side() as u32;
-        Framing::Proportional {
-            step,
-            least: LEAST_PIXELS,
-            most: (self.0.max_tokens as u32).saturating_mul(step * step),
-        }
+        let most = (self.0.max_tokens as u32).saturating_mul(step * step);
+        Framing::Proportional { step, least: self.0.least_pixels.min(most), most }
     }
 
     fn tokens(&self) -> usize {
@@ -161,7 +194,7 @@ impl<B: Backend> Tower<B> {
     }
 
     /// Both frames have one size, which suits its framing.
-    pub(super) fn patches(&self, frames: [&Pixels; FRAMES]) -> Patches {
+    pub(in crate::models) fn patches(&self, frames: [&Pixels; FRAMES]) -> Patches {
         let Config { hidden_size: width, patch_size: size, spatial_merge_size: merge, num_heads, .. } = self.config;
         let (stride, quarter) = (frames[0].width as usize, width / num_heads / 4);
         let (down, across) = (frames[0].height as usize / size, stride / size);
