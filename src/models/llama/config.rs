@@ -25,6 +25,8 @@ struct Written {
     rope_theta: f64,
     rope_scaling: Value,
     rope_parameters: Value,
+    no_rope_layers: Option<Vec<u8>>,
+    no_rope_layer_interval: usize,
     use_sliding_window: bool,
     vocab_size: usize,
     num_experts: Option<usize>,
@@ -52,6 +54,8 @@ impl Default for Written {
             rope_theta: 10_000.0,
             rope_scaling: Value::Null,
             rope_parameters: Value::Null,
+            no_rope_layers: None,
+            no_rope_layer_interval: 4,
             use_sliding_window: false,
             vocab_size: 32_000,
             num_experts: None,
@@ -63,6 +67,18 @@ impl Default for Written {
             decoder_sparse_step: 1,
             mlp_only_layers: None,
         }
+    }
+}
+
+impl Written {
+    /// SmolLM3's. Despite its name, `no_rope_layers` has a 1 for each layer that has rotary positions.
+    fn unrotated_layers(&self) -> Result<Vec<usize>> {
+        let layers = 0..self.num_hidden_layers;
+        let Some(marks) = &self.no_rope_layers else {
+            return Ok(layers.filter(|layer| (layer + 1).is_multiple_of(self.no_rope_layer_interval)).collect());
+        };
+        ensure!(marks.len() >= layers.end, "no_rope_layers covers {} of its {} layers", marks.len(), layers.end);
+        Ok(layers.filter(|&layer| marks[layer] == 0).collect())
     }
 }
 
@@ -87,6 +103,8 @@ pub struct Config {
     pub positions: usize,
     pub epsilon: f32,
     pub rotary: Rotary,
+    /// The layers whose queries and keys are given no positions.
+    pub unrotated_layers: Vec<usize>,
     pub vocabulary: usize,
     pub experts: Option<Experts>,
 }
@@ -98,6 +116,8 @@ pub struct Experts {
     pub hidden: usize,
     /// The layers that have them in place of a plain feed-forward network.
     pub layers: Vec<usize>,
+    /// A layer stores them all in two tensors.
+    pub are_fused: bool,
 }
 
 impl Config {
@@ -107,8 +127,9 @@ impl Config {
 
     pub fn from_json(json: &Value) -> Result<Self> {
         let (text, prefix, norms_heads) = match json["model_type"].as_str().unwrap_or_default() {
-            "llama" | "qwen2" => (json, "model", false),
+            "llama" | "qwen2" | "smollm3" => (json, "model", false),
             "qwen3" | "qwen3_moe" => (json, "model", true),
+            "qwen3_vl" | "qwen3_vl_moe" => (&json["text_config"], "model.language_model", true),
             "smolvlm" | "idefics3" => (&json["text_config"], "model.text_model", false),
             "qwen3_omni_moe" => (&json["thinker_config"]["text_config"], "thinker.model", true),
             other => bail!("its model_type is {other:?}, which is no Llama"),
@@ -119,7 +140,16 @@ impl Config {
             json["quantization_config"]["quant_method"].as_str().unwrap_or("by an unnamed method")
         );
         let head = if prefix == "thinker.model" { "thinker.lm_head" } else { "lm_head" };
-        let (head, decoder) = ((json["tie_word_embeddings"] != true).then_some(head), Self::of_decoder(text, prefix)?);
+        let is_tied = json["tie_word_embeddings"].as_bool().unwrap_or(json["model_type"] == "smollm3");
+        let (head, mut decoder) = ((!is_tied).then_some(head), Self::of_decoder(text, prefix)?);
+        if let Some(experts) = decoder.experts.as_mut().filter(|_| json["model_type"] == "qwen3_vl_moe") {
+            // Its router always renormalises, and transformers 5 no longer writes `norm_topk_prob`.
+            (experts.are_fused, experts.routing.renormalises) = (true, true);
+        }
+        ensure!(
+            prefix != "model.language_model" || decoder.rotary.has_sections(),
+            "its rotary settings have no mrope_section"
+        );
         let hidden_state_layer = json["talker_config"]["accept_hidden_layer"].as_u64().map(|layers| layers as usize);
         ensure!(
             hidden_state_layer.is_none_or(|hidden_state_layer| (1..decoder.layers).contains(&hidden_state_layer)),
@@ -160,6 +190,7 @@ impl Config {
             positions: written.max_position_embeddings,
             epsilon: written.rms_norm_eps,
             rotary: Rotary::new(head_dim, theta, rope)?,
+            unrotated_layers: if json["model_type"] == "smollm3" { written.unrotated_layers()? } else { Vec::new() },
             vocabulary,
             experts: Experts::new(&written)?,
         })
@@ -195,7 +226,12 @@ impl Experts {
                 && !written.mlp_only_layers.iter().flatten().any(|plain| plain == layer)
         };
         let routing = Routing { experts, chosen, renormalises: written.norm_topk_prob, shared };
-        Ok(Some(Self { routing, hidden, layers: (0..written.num_hidden_layers).filter(is_sparse).collect() }))
+        Ok(Some(Self {
+            routing,
+            hidden,
+            layers: (0..written.num_hidden_layers).filter(is_sparse).collect(),
+            are_fused: false,
+        }))
     }
 }
 
@@ -204,6 +240,12 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn smollm3_by_default_ties_its_head_and_leaves_every_fourth_layer_unrotated() {
+        let config = Config::from_json(&json!({"model_type": "smollm3", "num_hidden_layers": 9})).unwrap();
+        assert_eq!((config.head, config.unrotated_layers), (None, vec![3, 7]));
+    }
 
     #[test]
     fn what_cannot_run_is_refused_by_name() {
@@ -217,6 +259,8 @@ mod tests {
             (json!({"model_type": "llama", "num_attention_heads": 0}), "out of range"),
             (json!({"model_type": "llama", "num_key_value_heads": 5}), "5 KV heads"),
             (json!({"model_type": "llama", "hidden_size": "wide"}), "hidden_size"),
+            (json!({"model_type": "smollm3", "no_rope_layers": [1, 0]}), "2 of its 32 layers"),
+            (json!({"model_type": "qwen3_vl", "text_config": {}}), "mrope_section"),
             (json!({"model_type": "qwen2", "use_sliding_window": true}), "sliding window"),
             (json!({"model_type": "qwen3", "quantization_config": {"quant_method": "fp8"}}), "(fp8)"),
             (json!({"model_type": "qwen3_moe", "num_experts": 4}), "8 of 4"),
