@@ -1,5 +1,7 @@
 //! `antiphon eval`
 
+mod calls;
+
 use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -17,6 +19,8 @@ use crate::eval::{Problem, page, write_json};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Play scripted callers at any Realtime server, and check the functions that it calls
+    Calls(Box<calls::Args>),
     /// Play a data set at a server of the duplex dialect, and store what it says
     Generate {
         #[command(flatten)]
@@ -84,6 +88,7 @@ impl Samples {
 
 pub async fn run(command: Command) -> Result<()> {
     match command {
+        Command::Calls(args) => calls::run(*args).await,
         Command::Generate { samples, manner, concurrency, server } => {
             let (replay, root) = (Replay::new(&server, &manner)?, &samples.response_root);
             let run = Run {

@@ -8,6 +8,7 @@ mod pull;
 mod say;
 mod serve;
 mod talk;
+mod voices;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -43,7 +44,7 @@ enum Command {
     /// Measure a server or the models
     #[command(subcommand)]
     Bench(bench::Command),
-    /// Score what a server says about video clips, with Omni-DuplexEval
+    /// Score a server's function calls, or what it says about video clips
     #[command(subcommand)]
     Eval(eval::Command),
 }

@@ -79,6 +79,15 @@ impl Call {
 
     /// Lets one packet's time pass. The speaker plays, and then what the microphone picked up is sent.
     pub async fn pass(&mut self, microphone: impl FnOnce(&[f32]) -> [f32; PACKET]) -> Result<()> {
+        self.pass_and_watch(microphone, |_| {}).await
+    }
+
+    /// The same, and `watch` is shown each event.
+    pub async fn pass_and_watch(
+        &mut self,
+        microphone: impl FnOnce(&[f32]) -> [f32; PACKET],
+        mut watch: impl FnMut(&Value),
+    ) -> Result<()> {
         let (now, count) = (self.now(), PACKET.min(self.queue.len()));
         self.played.extend(self.queue.drain(..count));
         self.played.resize(now + PACKET, 0.0);
@@ -91,9 +100,18 @@ impl Call {
             reply.stopped = (reply.is_cancelled && reply.played == reply.received).then_some(now + count);
         }
         while let Some(event) = self.connection.receive(self.start + length(self.now())).await? {
+            watch(&event);
             self.handle(&event).await?;
         }
         self.connection.append_bytes(&self.codec.encode(&microphone(&self.played))).await
+    }
+
+    /// Sends speech down the line with no time passing.
+    pub async fn send_at_once(&mut self, samples: &[f32]) -> Result<()> {
+        for packet in samples.chunks(10 * PACKET) {
+            self.connection.append_bytes(&self.codec.encode(packet)).await?;
+        }
+        Ok(())
     }
 
     async fn handle(&mut self, event: &Value) -> Result<()> {

@@ -1,9 +1,11 @@
-//! The Omni-DuplexEval harness, for any server of the duplex dialect. It uses only the wire.
+//! Harnesses that score a server. They use only the wire.
 //!
+//! `calls` checks function calls. The rest is Omni-DuplexEval, for any server of the duplex dialect:
 //! `data` reads samples, `replay` plays them at a server and stores what it said, and `scoring` has that judged.
 //! `summary` adds the scores up, `check` holds them to a config's floors, and `page` shows them.
 
 mod artifacts;
+pub mod calls;
 pub mod check;
 pub mod data;
 #[cfg(any(test, fuzzing))]

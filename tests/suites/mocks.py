@@ -1,4 +1,4 @@
-"""Scripted stand-ins for other people's servers: a duplex server, and an HTTP one for a judge or a hub."""
+"""Scripted stand-ins for other people's servers: duplex and Realtime ones, and an HTTP one for a judge or a hub."""
 
 import contextlib
 import json
@@ -51,6 +51,33 @@ def duplex_server(after_commit=(COMMITTED, LISTEN), capabilities=None, closes=Tr
                 socket.send(json.dumps(answer)) if isinstance(answer, dict) else threading.Event().wait(answer)
 
     with running(serve(converse, "127.0.0.1", 0, max_size=None)) as port:
+        yield f"ws://127.0.0.1:{port}/v1/realtime", received
+
+
+@contextlib.contextmanager
+def calling_server(answer):
+    """A Realtime server for typed turns. Gives its URL, and all that it has received.
+
+    `answer` takes the last item, and gives words, a function's name and arguments, or None to stay silent.
+    """
+    received = []
+
+    def converse(socket):
+        for event in map(json.loads, socket):
+            received.append(event)
+            if event["type"] == "session.update":
+                socket.send(json.dumps({"type": "session.updated"}))
+            elif event["type"] == "conversation.item.create":
+                last = event["item"]
+            elif reply := answer(last):
+                item = {"type": "message", "content": [{"text": reply}]}
+                if isinstance(reply, tuple):
+                    item = {"type": "function_call", "call_id": "c", "name": reply[0]}
+                    item["arguments"] = json.dumps(reply[1])
+                socket.send(json.dumps({"type": "response.created"}))
+                socket.send(json.dumps({"type": "response.done", "response": {"output": [item]}}))
+
+    with running(serve(converse, "127.0.0.1", 0)) as port:
         yield f"ws://127.0.0.1:{port}/v1/realtime", received
 
 

@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::clips::{self, Clips};
-use super::voices::questions;
 use crate::bench::{Detection, load};
+use crate::cli::voices::questions;
 use crate::client::{FRAME_RATE, Server};
 use crate::media::read_frames;
 

@@ -3,7 +3,6 @@
 mod clips;
 mod load;
 mod models;
-mod voices;
 
 use std::fmt::Display;
 use std::num::NonZeroUsize;
@@ -14,10 +13,10 @@ use clap::ValueEnum;
 use serde::Serialize;
 use serde_json::json;
 
+use super::voices::{VOICES, narrator, questions, recording};
 use crate::bench::turns::{Recording, Scene, folder};
 use crate::bench::{Detection, latency, turns};
 use crate::client::{Line, Server};
-use voices::{narrator, questions, recording};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -99,7 +98,7 @@ pub async fn run(command: Command) -> Result<()> {
                 seed,
             };
             let Some(dataset) = dataset else {
-                return print(&turns::run(&plan, &mut narrator(seed)?).await?, target.json);
+                return print(&turns::run(&plan, &mut narrator(&VOICES, seed)?).await?, target.json);
             };
             let written = folder::run(&dataset, &plan).await?;
             println!(

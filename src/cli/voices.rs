@@ -12,12 +12,12 @@ use crate::engine::Narrator;
 use crate::media::{read_audio, resample};
 
 /// Taken in turn.
-const VOICES: [&str; 2] = ["en_US-john-medium", "en_US-ljspeech-medium"];
+pub const VOICES: [&str; 2] = ["en_US-john-medium", "en_US-ljspeech-medium"];
 
 /// The recordings, or if there are none the texts in a synthetic voice.
 pub fn questions(files: &[PathBuf], texts: &[&str]) -> Result<Vec<Vec<f32>>> {
     if files.is_empty() {
-        let mut narrate = narrator(1)?;
+        let mut narrate = narrator(&VOICES, 1)?;
         return texts.iter().map(|text| Ok(narrate(text, 0)?.samples)).collect();
     }
     files.iter().map(|file| recording(file)).collect()
@@ -38,9 +38,9 @@ fn sounding(samples: &[f32]) -> Range<usize> {
     samples.iter().position(is_loud).unwrap_or(0)..samples.iter().rposition(is_loud).unwrap_or(0)
 }
 
-pub fn narrator(seed: u64) -> Result<impl FnMut(&str, usize) -> Result<Clip>> {
+pub fn narrator(voices: &[impl AsRef<str>], seed: u64) -> Result<impl FnMut(&str, usize) -> Result<Clip>> {
     let mut config = Config::default();
-    config.talker.voices = VOICES.map(Into::into).into();
+    config.talker.voices = voices.iter().map(|voice| voice.as_ref().into()).collect();
     let mut narrator = Narrator::load(&config, seed).context("cannot make the callers' speech")?;
     Ok(move |text: &str, voice| {
         let said = narrator.say(text, voice, true)?;
