@@ -204,7 +204,7 @@ fn moment(field: &Field, draft: &Value, text: &str, record: &Record, is_only: bo
             given().rev().filter(|(turn, _)| *turn > 0).filter_map(|(turn, other)| Some((turn, as_time(other)?)));
         let (turn, said) = times.find(|(_, said)| said.may_be(minutes) || own.may_be(said.minutes))?;
         let as_written = if said.may_be(minutes) { minutes } else { said.minutes };
-        let is_copied = own.is_ambiguous && said.is_ambiguous && minutes < 8 * 60;
+        let is_copied = said.is_ambiguous && minutes < 8 * 60;
         Some(record.offered(said, turn).unwrap_or(if is_copied {
             record.settle(said, turn).minutes
         } else {

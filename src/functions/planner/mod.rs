@@ -289,7 +289,7 @@ impl Planner {
             arguments[profile.fields[*place].name] = value.clone();
             arguments
         });
-        Step::Call(others.chain([arguments.clone()]).map(|arguments| (name.clone(), arguments)).collect())
+        Step::Call([arguments.clone()].into_iter().chain(others).map(|arguments| (name.clone(), arguments)).collect())
     }
 
     /// On one line, and only their end if they are long.

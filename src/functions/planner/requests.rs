@@ -155,14 +155,14 @@ impl<'a> Requests<'a> {
                 && self.known(clause)
                     > evidence.strength + if is_complete && evidence.strength >= 1.0 { 9.0 } else { 0.0 };
             let strength = strength + 0.6 * f32::from(is_exact && asks) + 0.3 * f32::from(asks && strength >= 1.0);
-            return if is_put && !is_known { strength } else { 0.0 };
+            return if is_put && !is_known && !has_phrase(clause, "what if, what happens") { strength } else { 0.0 };
         }
         let is_put = evidence.has_verb
             || evidence.is_ruled
             || (profile.creates() && (wants || is_order))
             || (evidence.strength >= 2.0 && wants);
         if is_put && (!asks || evidence.is_ruled && !has_phrase(clause, "what if")) {
-            strength + 0.2 * f32::from(evidence.has_verb)
+            strength + f32::from(evidence.has_verb) * if evidence.strength >= 1.0 { 0.5 } else { 0.2 }
         } else {
             0.0
         }

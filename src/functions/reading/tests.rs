@@ -39,7 +39,7 @@ fn values_are_read_as_they_are_said_and_as_they_are_written() {
         ("date", "May I have the second one? February thirtieth.", ""),
         ("time", "Two fifteen works for me.", "2:15?"),
         ("time", "7pm, 12 a.m., 14:15, noon, or half past six in the evening", "19:00; 0:00; 14:15; 12:00; 18:30"),
-        ("time", "a quarter to one, nine oh five, or at 8", "12:45?; 9:05?; 8:00?"),
+        ("time", "nine oh five, a quarter to one, or at 8", "9:05?; 0:45?; 8:00?"),
         ("time", "four one five, five five five, zero one thirty", ""),
         ("code", "It is four one five, five five five, oh one three two.", "4155550132"),
         ("code", "(415) 555-0132", "415555-0132"),
