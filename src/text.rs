@@ -64,6 +64,17 @@ impl Formatter for Spaced {
     }
 }
 
+/// A name in `snake_case` or `camelCase`, with spaces between its words.
+pub fn spaced_name(name: &str) -> String {
+    let (mut spaced, mut follows_lowercase) = (String::new(), false);
+    for letter in name.chars() {
+        spaced.extend((follows_lowercase && letter.is_uppercase()).then_some(' '));
+        spaced.push(if letter.is_alphanumeric() { letter } else { ' ' });
+        follows_lowercase = letter.is_lowercase();
+    }
+    spaced
+}
+
 /// Whether it is of a script that puts no spaces between words: Thai, Lao, Burmese, Khmer, Chinese or Japanese.
 pub fn is_unspaced(letter: char) -> bool {
     matches!(letter as u32, 0xe00..0xf00 | 0x1000..0x10a0 | 0x1780..0x1800 | 0x3001..0xa000 | 0xff01..0xffa0)

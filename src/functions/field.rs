@@ -219,7 +219,8 @@ fn clock(minutes: u32) -> Option<NaiveTime> {
     NaiveTime::from_hms_opt(minutes / 60, minutes % 60, 0)
 }
 
-fn number(amount: f64) -> Value {
+/// An integer, if it is whole.
+pub fn number(amount: f64) -> Value {
     if amount.fract() == 0.0 && amount.abs() < 9e15 { json!(amount as i64) } else { json!(amount) }
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::field::{Field, Kind};
+use super::field::{self, Field, Kind};
 use super::profile::Profile;
 use super::reading::words::{Word, has_phrase, is_at, phrase_at, sentences, shares_stem, split};
 use super::reading::{Mention, Said, Text, Time};
@@ -199,7 +199,7 @@ fn moment(field: &Field, draft: &Value, text: &str, record: &Record, is_only: bo
     let own_date =
         read.mentions.iter().find_map(as_date).filter(|date| given().any(|(_, other)| as_date(other) == Some(*date)));
     let own_time = read.mentions.iter().find_map(as_time).and_then(|own| {
-        let minutes = if own.is_ambiguous && own.minutes < 60 { own.minutes + 720 } else { own.minutes };
+        let minutes = own.on_24_hour_clock();
         let mut times =
             given().rev().filter(|(turn, _)| *turn > 0).filter_map(|(turn, other)| Some((turn, as_time(other)?)));
         let (turn, said) = times.find(|(_, said)| said.may_be(minutes) || own.may_be(said.minutes))?;
@@ -294,6 +294,5 @@ fn number(field: &Field, draft: f64, record: &Record) -> Option<Value> {
         .flatten();
     // "A pizza" is one.
     let is_one = draft == 1.0 && field.label.iter().any(|word| word.is("quantity qty count page"));
-    let plain = if draft.fract() == 0.0 && draft.abs() < 9e15 { json!(draft as i64) } else { json!(draft) };
-    converted.or_else(|| (is_one || given.any(|value| is_it(&value))).then_some(plain))
+    converted.or_else(|| (is_one || given.any(|value| is_it(&value))).then(|| field::number(draft)))
 }

@@ -102,8 +102,7 @@ impl Record {
     pub fn offered(&self, time: Time, turn: usize) -> Option<u32> {
         self.mentions(Speaker::Function).rev().find_map(|(place, mention)| match mention.said {
             Said::Time(own) if place < turn && !own.is_doubtful => {
-                // Programs write 24 hours.
-                let minutes = if own.is_ambiguous && own.minutes < 60 { own.minutes + 720 } else { own.minutes };
+                let minutes = own.on_24_hour_clock();
                 time.may_be(minutes).then_some(minutes)
             }
             _ => None,

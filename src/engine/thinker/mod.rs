@@ -158,10 +158,12 @@ impl<D> Thinker<D> {
     fn accept(&self, sequence: &mut Thinking, token: u32, scores: &[f32], prompt: impl FnOnce(&Task) -> Prompt) {
         let Phase::Running(mut task) = std::mem::take(&mut sequence.state.phase) else { return };
         let (chat, probabilities) = (&self.prompter.chat, task.scored.probabilities(scores));
-        let mut prompt = (task.usage.output_tokens == 0).then(|| prompt(&task));
+        let prompt = (task.usage.output_tokens == 0).then(|| prompt(&task));
         let report = match &mut task.purpose {
             Purpose::Generate(generation) => {
-                sequence.state.reply.iter_mut().for_each(|reply| reply.start(&mut prompt, &mut sequence.outputs));
+                if let Some(reply) = &mut sequence.state.reply {
+                    reply.start(prompt, &mut sequence.outputs);
+                }
                 task.usage.output_tokens += usize::from(!chat.stops.contains(&token));
                 let outcome = generation.take(token, chat, &mut task.tokens);
                 return Self::pass_on(sequence, task, outcome);

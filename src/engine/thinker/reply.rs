@@ -57,8 +57,8 @@ impl Reply {
         }
     }
 
-    pub fn start(&mut self, prompt: &mut Option<Prompt>, out: &mut Vec<Item<Text>>) {
-        self.emitter.start(|| prompt.take().unwrap_or_default(), out);
+    pub fn start(&mut self, prompt: Option<Prompt>, out: &mut Vec<Item<Text>>) {
+        self.emitter.start(|| prompt.unwrap_or_default(), out);
     }
 
     pub fn send(&mut self, piece: Piece, out: &mut Vec<Item<Text>>) {
@@ -121,13 +121,13 @@ impl Reply {
                 self.send_calls(calls, usize::MAX, chat, out);
             }
             Caller::Planner(mut planner) => {
-                let drafted = self.usage.output_tokens;
                 drafts.for_each(|(name, arguments)| planner.take_draft(name, arguments));
                 let need = match planner.next() {
                     Step::FindTopic(request) => Need::Topics(request),
                     Step::Draft(tool, request) => Need::Draft(tool, request),
                     Step::Talk => {
-                        self.usage.output_tokens -= drafted;
+                        // Drafts that came to nothing are not charged to the reply.
+                        self.usage.output_tokens = 0;
                         return Some(Need::Words(Vec::new()));
                     }
                     Step::Ask(question) => {

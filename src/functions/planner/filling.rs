@@ -73,9 +73,9 @@ impl Filling {
         self.values.contains_key(&place)
     }
 
-    /// The places of the fields that this turn gave.
-    pub fn given_in(&self, turn: usize) -> impl Iterator<Item = usize> {
-        self.values.iter().filter(move |(_, (_, own))| *own == turn).map(|(place, _)| *place)
+    /// Whether this turn gave any of the values.
+    pub fn has_from(&self, turn: usize) -> bool {
+        self.values.values().any(|(_, own)| *own == turn)
     }
 
     pub fn set(&mut self, place: usize, value: Value, turn: usize) {

@@ -59,7 +59,6 @@ impl Planner {
 
     pub fn next(&self) -> Step {
         let (record, callable, must_call) = (&self.record, self.tools.callable(), self.tools.must_call());
-        let profiles = Vec::from_iter(self.tools.declared.iter().map(|tool| Profile::new(tool, record.instructions())));
         let turn = record.last_said().unwrap_or(0);
         let later = &record.turns[turn + 1..];
         if !must_call
@@ -68,6 +67,7 @@ impl Planner {
         {
             return Step::Talk;
         }
+        let profiles = Vec::from_iter(self.tools.declared.iter().map(|tool| Profile::new(tool, record.instructions())));
         let mut open = Requests::find(record, &profiles, self.topics.as_deref().unwrap_or_default()).open;
         open.retain(|request| callable.contains(&request.tool));
         let mut due = self.due(&profiles, &open, turn);
@@ -110,9 +110,7 @@ impl Planner {
                 .iter()
                 .any(|turn| turn.call.as_ref().is_some_and(|call| call.name == profiles[tool].tool.name))
         };
-        let gives = |request: &Request| {
-            Filling::new(record, &profiles[request.tool], request.start).given_in(turn).next().is_some()
-        };
+        let gives = |request: &Request| Filling::new(record, &profiles[request.tool], request.start).has_from(turn);
         let before = record.turns[..turn].iter().rposition(|turn| turn.speaker == Speaker::Caller).unwrap_or(0);
         // "Yes, book it" just after the booking asks for no second one.
         let is_repeat = |own: &Request| {
@@ -122,7 +120,9 @@ impl Planner {
                 && !manner::follows_up(words)
         };
         let made: Vec<Request> = open.iter().filter(|own| own.last == turn && !is_repeat(own)).copied().collect();
-        let is_held = manner::holds_back(words);
+        if !made.is_empty() || manner::holds_back(words) {
+            return made;
+        }
         let was_asked = |own: &Request| {
             record.question_before(turn).is_some_and(|question| asked_field(question, &profiles[own.tool]).is_some())
         };
@@ -131,9 +131,7 @@ impl Planner {
         let carried = open.iter().find(carries_on).or(open.first().filter(|own| {
             self.topics.is_some() && is_reply && was_asked(own) && self.wants_draft(&profiles[own.tool])
         }));
-        if !made.is_empty() || is_held {
-            return made;
-        } else if let Some(request) = carried {
+        if let Some(request) = carried {
             return vec![*request];
         }
         let unasked = |tool, start| Request { tool, start, last: before, strength: 1.0, needs_yes: false };
@@ -153,7 +151,7 @@ impl Planner {
             !profile.only_reads
                 && profile.creates()
                 && given >= 3.max(required().count().div_ceil(2))
-                && (gives(request) || is_answer)
+                && (filling.has_from(turn) || is_answer)
                 && !called(request.tool, 0..turn)
         };
         let implied = || tools().map(|tool| Request { needs_yes: true, ..unasked(tool, turn) }).find(is_implied);
@@ -177,10 +175,8 @@ impl Planner {
             .rev()
             .take(3)
             .find_map(|turn| turn.call.as_ref().filter(|call| call.name == *name));
-        let repeated = earlier.filter(|_| {
-            filling.given_in(request.start).next().is_some()
-                && manner::follows_up(&record.turns[request.start].text.words)
-        });
+        let repeated = earlier
+            .filter(|_| filling.has_from(request.start) && manner::follows_up(&record.turns[request.start].text.words));
         let repeated = repeated.map(|call| call.parsed_arguments()).unwrap_or_default();
         for (place, field) in profile.fields.iter().enumerate() {
             let known = repeated.get(field.name).or(field.schema.get("default").filter(|_| field.is_required));
@@ -203,9 +199,7 @@ impl Planner {
             _ if arguments.contains_key(field.name) => false,
             _ if must_call => field.is_required,
             // It would pick one whatever was said, so it does only when the caller has been asked.
-            Kind::Choice => {
-                asked == Some(place) && filling.given_in(turn).next().is_none() && words.iter().any(Word::is_content)
-            }
+            Kind::Choice => asked == Some(place) && !filling.has_from(turn) && words.iter().any(Word::is_content),
             Kind::Text | Kind::Translated | Kind::Place | Kind::List | Kind::Object => {
                 field.is_required || profile.fields.len() == 1
             }
@@ -265,9 +259,9 @@ impl Planner {
         let in_order =
             profile.fields.iter().filter_map(|field| Some((field.name.into(), arguments.get(field.name)?.clone())));
         let arguments = Value::Object(if has_no_list { arguments.clone() } else { in_order.collect() });
-        let is_paused = manner::pauses(words) && filling.given_in(turn).next().is_none() && request.last < turn;
+        let is_paused = manner::pauses(words) && !filling.has_from(turn) && request.last < turn;
         let is_confirmed = manner::is_yes(words) || (request.last == turn && request.start < turn);
-        let is_changed = filling.given_in(turn).next().is_some() && request.start < turn;
+        let is_changed = filling.has_from(turn) && request.start < turn;
         let missing = profile.fields.iter().find(|field| field.is_required && arguments.get(field.name).is_none());
         let lead = questions::lead(profile);
         let is_first = !record.turns[request.start..]

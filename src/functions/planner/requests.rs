@@ -6,7 +6,7 @@ use crate::functions::field::Kind;
 use crate::functions::manner;
 use crate::functions::profile::{Evidence, Profile};
 use crate::functions::reading::words::{Word, has_phrase, sentences, shares_stem};
-use crate::functions::record::{Record, Speaker, Turn};
+use crate::functions::record::{Record, Speaker};
 
 /// The thinker's probability for a function's topic that is enough by itself.
 const ON_TOPIC: f32 = 0.35;
@@ -75,8 +75,7 @@ impl<'a> Requests<'a> {
             self.profiles.iter().map(|profile| Filling::of_turn(self.record, profile, turn)).collect();
         let current = self.open.first().map(|open| open.tool).filter(|_| self.record.question_before(turn).is_some());
         // An answer asks for nothing else just by the words that it shares with the question.
-        let answered =
-            current.filter(|&tool| fillings[tool].given_in(turn).next().is_some() && !manner::asks_to_know(words));
+        let answered = current.filter(|&tool| fillings[tool].has_from(turn) && !manner::asks_to_know(words));
         let mut found: Vec<Request> = Vec::new();
         let clauses = manner::clauses(words);
         for (index, clause) in clauses.iter().map(|clause| &words[clause.clone()]).chain([&words[..]]).enumerate() {
@@ -170,10 +169,9 @@ impl<'a> Requests<'a> {
 
     /// How many of a question's words stand together in a fact that the instructions give.
     fn known(&self, question: &[Word]) -> f32 {
-        let Turn { text, .. } = &self.record.turns[0];
         let is_fact = |words: &&[Word]| !has_phrase(words, "you, your, caller, callers, call, help, today is");
         let shared =
             |fact: &[Word]| question.iter().filter(|word| word.is_content() && shares_stem(fact, word)).count();
-        sentences(&text.words).filter(is_fact).map(shared).max().unwrap_or(0) as f32
+        sentences(&self.record.instructions().words).filter(is_fact).map(shared).max().unwrap_or(0) as f32
     }
 }

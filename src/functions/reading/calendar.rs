@@ -122,6 +122,11 @@ pub struct Time {
 }
 
 impl Time {
+    /// As a program means it, to which 12:30 is just after noon.
+    pub fn on_24_hour_clock(self) -> u32 {
+        if self.is_ambiguous && self.minutes < 60 { self.minutes + 720 } else { self.minutes }
+    }
+
     pub fn may_be(self, minutes: u32) -> bool {
         self.minutes == minutes || (self.is_ambiguous && self.minutes + 720 == minutes)
     }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::text::spaced_name;
+
 /// Words that name nothing.
 const FUNCTION_WORDS: &str = "a about actually after again all also am an and any anything are as at be because been \
     before but by can can't could did do does don't else for from get give go going good got had has have he hello her \
@@ -31,7 +33,7 @@ pub struct Word {
 impl Word {
     /// `list` has spaces between its words.
     pub fn is(&self, list: &str) -> bool {
-        is_among(&self.text, list)
+        list.split(' ').any(|own| own == self.text)
     }
 
     pub fn is_digits(&self) -> bool {
@@ -50,10 +52,6 @@ impl Word {
     pub fn runs_on(&self) -> bool {
         self.gap.is_empty() || (self.is_joined && self.gap == "-")
     }
-}
-
-pub fn is_among(word: &str, list: &str) -> bool {
-    list.split(' ').any(|own| own == word)
 }
 
 /// Whether there is a word at `at`, and it is in `list`.
@@ -100,15 +98,8 @@ pub fn split(text: &str) -> Vec<Word> {
     words
 }
 
-/// The words of a name in `snake_case` or `camelCase`.
 pub fn split_name(name: &str) -> Vec<Word> {
-    let (mut spaced, mut follows_lowercase) = (String::new(), false);
-    for letter in name.chars() {
-        spaced.extend((follows_lowercase && letter.is_uppercase()).then_some(' '));
-        spaced.push(if letter.is_alphanumeric() { letter } else { ' ' });
-        follows_lowercase = letter.is_lowercase();
-    }
-    split(&spaced)
+    split(&spaced_name(name))
 }
 
 pub fn sentences(words: &[Word]) -> impl Iterator<Item = &[Word]> {

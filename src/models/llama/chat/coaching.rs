@@ -3,7 +3,7 @@
 
 use super::{BREAK, CallStyle, Chat, Message, PromptError, Role};
 use crate::functions::Tool;
-use crate::text::spaced;
+use crate::text::{spaced, spaced_name};
 
 const TOPICS_BEFORE: [(&str, &str); 4] = [
     ("Play Yesterday, please.", "music"),
@@ -95,12 +95,7 @@ pub fn told(message: &Message) -> Option<String> {
 
 /// The words of a name in `snake_case` or `camelCase`, without fillers unless it has no others.
 fn topic(name: &str) -> Vec<String> {
-    let (mut spaced, mut follows_lowercase) = (String::new(), false);
-    for letter in name.chars() {
-        spaced.extend((follows_lowercase && letter.is_uppercase()).then_some(' '));
-        spaced.push(if letter.is_alphanumeric() { letter.to_ascii_lowercase() } else { ' ' });
-        follows_lowercase = letter.is_lowercase();
-    }
+    let spaced = spaced_name(name).to_ascii_lowercase();
     let words = spaced.split_whitespace().map(String::from);
     let (fillers, telling): (Vec<_>, Vec<_>) = words.partition(|word| FILLERS.contains(&word.as_str()));
     if telling.is_empty() { fillers } else { telling }
