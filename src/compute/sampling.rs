@@ -292,10 +292,11 @@ fn choose(logits: &[f32], rule: &Rule, mask: &[u32], candidates: &mut Vec<Candid
     candidates.clear();
     candidates.reserve(logits.len());
     candidates.extend(logits.iter().copied().enumerate().filter(|&(token, logit)| logit >= floor && allowed(token)));
-    let weight = |&(_, logit): &Candidate| ((logit - top) / rule.temperature).exp();
-    // The first candidate by which the weights add up to this share, or pass it.
-    let reaching = |candidates: &[Candidate], share: f32, is_reached: fn(f32) -> bool| {
-        let mut remaining = share * candidates.iter().map(weight).sum::<f32>();
+    let weight = |&(_, logit): &Candidate| f64::from(((logit - top) / rule.temperature).exp());
+    // The first candidate by which the weights add up to this share, or pass it. In f32, a sum of thousands would drift
+    // by more than one of them.
+    let reaching = |candidates: &[Candidate], share: f32, is_reached: fn(f64) -> bool| {
+        let mut remaining = f64::from(share) * candidates.iter().map(weight).sum::<f64>();
         candidates.iter().position(|candidate| {
             remaining -= weight(candidate);
             is_reached(remaining)
