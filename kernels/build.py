@@ -8,12 +8,13 @@ A kernel that spills registers or keeps an array in local memory fails either wa
 """
 
 import ctypes
-import gzip
 import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import distribution
 from pathlib import Path
+
+import zstandard
 
 HERE = Path(__file__).parent
 # Each cubin also runs on the later minor versions of its generation. Newer generations compile the PTX.
@@ -69,13 +70,13 @@ def main() -> None:
         for name, (image, log) in zip(TARGETS, pool.map(compile_for, TARGETS.values()), strict=True):
             if name.endswith("cubin"):
                 check_registers(name, log)
-            built = HERE / "built" / f"{name}.gz"
-            if built.exists() and gzip.decompress(built.read_bytes()) == image:
+            built = HERE / "built" / f"{name}.zst"
+            if built.exists() and zstandard.decompress(built.read_bytes()) == image:
                 continue
             if "--check" in sys.argv:
                 sys.exit(f"{built} is not what the sources compile to; run kernels/build.py")
             built.parent.mkdir(exist_ok=True)
-            built.write_bytes(gzip.compress(image, mtime=0))
+            built.write_bytes(zstandard.compress(image, 19))
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """Builds the stand-in driver of tests/cuda. As a script, runs one of its planted bugs."""
 
 import ctypes
-import gzip
 import hashlib
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+
+import zstandard
 
 ROOT = Path(__file__).parents[2]
 SOURCES = ROOT / "tests/cuda"
@@ -24,7 +25,7 @@ BUILDS = {
 
 def kernels():
     """Each kernel of the embedded PTX, with the most threads that it takes."""
-    ptx = gzip.decompress((ROOT / "kernels/built/compute_80.ptx.gz").read_bytes()).decode()
+    ptx = zstandard.decompress((ROOT / "kernels/built/compute_80.ptx.zst").read_bytes()).decode()
     return dict(re.findall(r"\.entry (\w+)\([^)]*\)\s*\.maxntid (\d+)", ptx))
 
 

@@ -32,7 +32,7 @@ def test_the_package_holds_every_file_that_the_binary_embeds_and_no_fixture():
     # The compiler's own list of what it read.
     paths = re.split(r"(?<!\\) ", BINARY.with_suffix(".d").read_text().strip().split(": ", 1)[1])
     read = {Path(os.path.normpath(ROOT / path.replace("\\ ", " "))) for path in paths}
-    assert ROOT / "kernels/built/sm_80.cubin.gz" in read and read <= listed, read - listed
+    assert ROOT / "kernels/built/sm_80.cubin.zst" in read and read <= listed, read - listed
     assert not [path for path in listed if path.relative_to(ROOT).parts[0] in ("tests", "fuzz", "benches")]
     assert sum(path.stat().st_size for path in listed if path.exists()) < 10e6
 

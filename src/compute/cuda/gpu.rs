@@ -2,19 +2,18 @@
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};
-use std::io::Read;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use cudarc::driver::{DriverError, result};
 
 /// From the newest. A cubin runs on its own generation, from its own minor version up.
 const CUBINS: [(i32, &[u8]); 3] = [
-    (90, include_bytes!("../../../kernels/built/sm_90.cubin.gz")),
-    (89, include_bytes!("../../../kernels/built/sm_89.cubin.gz")),
-    (80, include_bytes!("../../../kernels/built/sm_80.cubin.gz")),
+    (90, include_bytes!("../../../kernels/built/sm_90.cubin.zst")),
+    (89, include_bytes!("../../../kernels/built/sm_89.cubin.zst")),
+    (80, include_bytes!("../../../kernels/built/sm_80.cubin.zst")),
 ];
 /// For later generations, whose drivers compile it. It also declares the kernels' parameters.
-const PTX: &[u8] = include_bytes!("../../../kernels/built/compute_80.ptx.gz");
+const PTX: &[u8] = include_bytes!("../../../kernels/built/compute_80.ptx.zst");
 /// What a block may have on every GPU from sm_80.
 pub const MAX_SHARED_BYTES: usize = 99 << 10;
 
@@ -168,9 +167,7 @@ pub fn name_of(code: CUresult) -> String {
 }
 
 fn unpack(file: &[u8]) -> Vec<u8> {
-    let mut image = Vec::new();
-    flate2::read::GzDecoder::new(file).read_to_end(&mut image).expect("an embedded file is whole");
-    image
+    zstd::decode_all(file).expect("an embedded file is whole")
 }
 
 fn signatures(ptx: &str) -> impl Iterator<Item = (&str, Vec<Parameter>)> {
