@@ -6,6 +6,8 @@ use super::vad::has_speech;
 use crate::media::MODEL_RATE;
 
 pub const SECOND: usize = MODEL_RATE as usize;
+/// The samples whose loudness is taken together: 20 ms.
+pub const ROW: usize = SECOND / 50;
 /// -66 dBFS. Whisper invents words for digital silence.
 const QUIETEST_PEAK: f32 = 0.0005;
 
@@ -23,6 +25,16 @@ pub fn next_segment(samples: &[f32], start: usize, window_s: usize) -> Range<usi
 
 pub fn is_audible(samples: &[f32], needs_vad: bool) -> bool {
     samples.iter().any(|sample| sample.abs() >= QUIETEST_PEAK) && (!needs_vad || has_speech(samples))
+}
+
+/// Those within 35 dB of the speech and 3 dB over the noise, and any within 10 dB of the speech.
+pub fn loud_rows(samples: &[f32]) -> Vec<bool> {
+    let powers: Vec<f32> = samples.chunks(ROW).map(|row| row.iter().map(|sample| sample * sample).sum()).collect();
+    let mut sorted = powers.clone();
+    sorted.sort_unstable_by(f32::total_cmp);
+    let [noise, speech] = [10, 98].map(|percent| sorted.get(sorted.len() * percent / 100).copied().unwrap_or(0.0));
+    let threshold = (speech / 3000.0).max(2.0 * noise).min(speech / 10.0);
+    powers.into_iter().map(|power| power > threshold).collect()
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@ mod phrases;
 mod router;
 mod routes;
 mod search;
+mod silences;
 #[cfg(test)]
 mod tests;
 mod transcription;

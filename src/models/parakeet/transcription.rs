@@ -6,7 +6,7 @@ use super::phrases::Phrases;
 use super::routes::{DOUBTED, mean_log_prob};
 use super::search::{Emission, Rules};
 use super::vocabulary::Vocabulary;
-use super::{languages, lead_in, margins};
+use super::{languages, lead_in, margins, silences};
 use crate::compute::TokenMask;
 use crate::media::MODEL_RATE;
 use crate::models::conformer::{Features, Frontend, WINDOW_S};
@@ -96,6 +96,8 @@ impl Transcription {
             vocabulary.words(emissions, start_ms, if self.utterance.is_excerpt { u32::MAX } else { end_ms });
         if self.utterance.is_excerpt {
             margins::remove(&mut words, start_ms, end_ms);
+        } else if !vocabulary.is_stand_in {
+            silences::leave_out(&mut words, &self.utterance.samples[self.segment.clone()], start_ms);
         }
         self.confidence = self.confidence.or(emissions.first().map(|first| first.log_prob.exp()));
         // Random weights doubt every word, and a session would take them all for noise.

@@ -4,11 +4,10 @@ use std::ops::Range;
 
 use super::transcription::Rules;
 use crate::models::roles::TimedWord;
-use crate::models::segments::SECOND;
+use crate::models::segments::{ROW, SECOND, loud_rows};
 use crate::text::is_unspaced;
 
-/// The samples in one of the encoder's rows: 20 ms. All the lengths below are in these.
-const ROW: usize = SECOND / 50;
+// All these lengths are in the encoder's rows, which are as long as those of `loud_rows`.
 /// Attention moves on to a token this long before its sound does, by `benches/run times` on whisper-base.
 const LEAD: usize = 4;
 /// A word reaches no further before its first token's strongest attention, or after its last's.
@@ -110,16 +109,6 @@ fn warp(attention: &[Vec<f32>]) -> Vec<Range<usize>> {
         end = span.start;
     }
     spans
-}
-
-/// Those within 35 dB of the speech and 3 dB over the noise, and any within 10 dB of the speech.
-fn loud_rows(samples: &[f32]) -> Vec<bool> {
-    let powers: Vec<f32> = samples.chunks(ROW).map(|row| dot(row, row)).collect();
-    let mut sorted = powers.clone();
-    sorted.sort_unstable_by(f32::total_cmp);
-    let [noise, speech] = [10, 98].map(|percent| sorted.get(sorted.len() * percent / 100).copied().unwrap_or(0.0));
-    let threshold = (speech / 3000.0).max(2.0 * noise).min(speech / 10.0);
-    powers.into_iter().map(|power| power > threshold).collect()
 }
 
 /// Warping gives every pause to some word. This leaves it out again.
