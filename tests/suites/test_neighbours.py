@@ -1,5 +1,6 @@
 """No client holds up another. These tests are of order and outcomes; `benches/run neighbours` has the times."""
 
+import base64
 import io
 import os
 import threading
@@ -50,16 +51,22 @@ def test_neighbours_are_answered_while_dear_audio_is_converted(server, call, flo
 
 
 def test_a_socket_is_written_to_while_its_input_waits(start_server, call):
-    # An upload holds hearing's only place, so the caller's turn is refused, and its later audio is left unread.
+    # A chat's recording is heard as one job, and holds hearing's only place.
+    # So the caller's turn is refused, and its later audio is left unread.
     server = start_server(
         "[hearing]\nmailbox = 1\n[session]\nmax_pending_input_bytes = 200_000\n[sight]\nenabled = false"
     )
     caller, file = call(server, session=MANUAL), io.BytesIO()
     soundfile.write(
-        file, np.resize(np.concatenate([turn(name) for name in ["france", "italy"]]), 280 * RATE), RATE, format="WAV"
+        file, np.resize(np.concatenate([turn(name) for name in ["france", "italy"]]), 220 * RATE), RATE, format="WAV"
     )
+    sound = {
+        "type": "input_audio",
+        "input_audio": {"data": base64.b64encode(file.getvalue()).decode(), "format": "wav"},
+    }
+    chat = {"model": "m", "messages": [{"role": "user", "content": [sound]}], "max_tokens": 1}
     with ThreadPoolExecutor() as pool:
-        upload = pool.submit(post, server, "audio/transcriptions", files={"file": file.getvalue()})
+        upload = pool.submit(post, server, "chat/completions", json=chat)
         wait_until(lambda: metrics(server)["jobs"] == 1)
         caller.write(STORY)
         caller.send("response.create")
