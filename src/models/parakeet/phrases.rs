@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use super::vocabulary::Vocabulary;
 
 /// Added to the log-probability for each letter of a keyword, and of a word of the prompt.
-const KEYWORD_BONUS: f32 = 2.5;
+const KEYWORD_BONUS: f32 = 3.0;
 const PROMPT_BONUS: f32 = 2.0;
 /// Of a long prompt, only this many of the last words count.
 const MAX_PROMPT_WORDS: usize = 200;

@@ -100,7 +100,12 @@ impl Routes {
     }
 
     pub fn after_identifying(&self, utterance: &Utterance, heard: Transcript, sample: Transcript) -> Route {
-        if sample.text.is_empty() {
+        // English is what Whisper names when it cannot follow a voice.
+        let is_surely_not_english = heard.language != "en"
+            && heard.words.len() >= 3
+            && mean_log_prob(&heard.words) >= DOUBTED
+            && !languages::has_english(&heard.text);
+        if sample.text.is_empty() || (sample.language == "en" && is_surely_not_english) {
             Route::Done(heard)
         } else if !self.parakeet.contains(&sample.language) {
             Route::Whisper(in_language(utterance, &sample.language))
