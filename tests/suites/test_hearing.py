@@ -45,6 +45,12 @@ def test_a_number_is_heard_over_a_telephone_line(server, call):
     assert words(over_the_telephone(call, server, said(server, number), model="whisper-1")) == words(number)
 
 
+@pytest.mark.parametrize("text", ["One moment, please.", "Thank you very much.", "Hold on a second.", "I am not sure."])
+def test_a_closely_trimmed_sentence_gains_no_word(server, text):
+    sound = sdk(server).audio.speech.create(model="m", voice="ljspeech", input=text, response_format="pcm").content
+    assert words(upload(server, np.frombuffer(sound, "<i2") / 32768).text) == words(text)
+
+
 @pytest.mark.parametrize("hint", [{"keywords": ["Zyntrix"]}, {"prompt": "A call to Zyntrix, about an order."}])
 def test_keywords_and_the_prompt_spell_a_name(server, call, hint):
     sound = said(server, "I would like to order the Zintrix Pro.")

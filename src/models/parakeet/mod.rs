@@ -179,7 +179,7 @@ impl<B: Backend> Model<B> for Parakeet<B> {
             State::BetweenWindows(transcription) => transcription,
             other => return *state = other,
         };
-        match transcription.next_window(&self.frontend) {
+        match transcription.next_window(&self.vocabulary, &self.frontend) {
             Some(window) => *state = State::Encoding(transcription, window, Pass::default()),
             None => outputs.push(transcription.finish()),
         }

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
+use super::margins::Margins;
 use super::phrases::Phrases;
 use super::routes::{DOUBTED, mean_log_prob};
 use super::search::{Emission, Rules};
 use super::vocabulary::Vocabulary;
-use super::{languages, lead_in, margins, silences};
+use super::{languages, lead_in, silences};
 use crate::compute::TokenMask;
 use crate::media::MODEL_RATE;
 use crate::models::conformer::{Features, Frontend, WINDOW_S};
@@ -23,6 +24,7 @@ pub struct Transcription {
     pub mask: TokenMask,
     phrases: Phrases,
     segment: Range<usize>,
+    margins: Margins,
     words: Vec<TimedWord>,
     confidence: Option<f32>,
     /// The plain windows are done, and any further one has the lead-in.
@@ -41,6 +43,7 @@ impl Transcription {
             utterance,
             languages,
             segment: 0..0,
+            margins: Margins::default(),
             words: Vec::new(),
             confidence: None,
             has_lead_in: false,
@@ -52,18 +55,19 @@ impl Transcription {
     }
 
     /// Moves on to the next window that is audible, or to a second look at the only one.
-    pub fn next_window(&mut self, frontend: &Frontend) -> Option<Features> {
+    pub fn next_window(&mut self, vocabulary: &Vocabulary, frontend: &Frontend) -> Option<Features> {
         let Utterance { ref samples, is_excerpt, needs_vad, .. } = self.utterance;
         while self.segment.end < samples.len() {
             // Margins take a part of a second.
-            self.segment = next_segment(samples, self.segment.end, WINDOW_S - usize::from(is_excerpt));
+            self.segment = next_segment(samples, self.segment.end, WINDOW_S - 1);
             let window = &samples[self.segment.clone()];
             if is_audible(window, needs_vad) {
-                return Some(if is_excerpt {
-                    frontend.compute(&margins::around(window))
-                } else {
-                    frontend.compute(window)
-                });
+                if is_excerpt {
+                    self.margins = Margins::EXCERPT;
+                } else if !vocabulary.is_stand_in {
+                    self.margins = Margins::missing_from(window);
+                }
+                return Some(frontend.compute(&self.margins.around(window)));
             }
         }
         let is_lone = (1..=2).contains(&self.words.len()) && samples.len() <= lead_in::LONGEST;
@@ -83,7 +87,7 @@ impl Transcription {
     pub fn add(&mut self, vocabulary: &Vocabulary, emissions: &[Emission]) {
         let [start_ms, end_ms] = [self.segment.start, self.segment.end].map(|at| (at / SAMPLES_PER_MS) as u32);
         if self.has_lead_in {
-            let mut words = lead_in::words_after(vocabulary.words(emissions, 0, u32::MAX));
+            let mut words = lead_in::words_after(vocabulary.words(emissions, 0));
             words
                 .iter_mut()
                 .for_each(|word| (word.start_ms, word.end_ms) = (word.start_ms.min(end_ms), word.end_ms.min(end_ms)));
@@ -92,11 +96,9 @@ impl Transcription {
             }
             return;
         }
-        let mut words =
-            vocabulary.words(emissions, start_ms, if self.utterance.is_excerpt { u32::MAX } else { end_ms });
-        if self.utterance.is_excerpt {
-            margins::remove(&mut words, start_ms, end_ms);
-        } else if !vocabulary.is_stand_in {
+        let mut words = vocabulary.words(emissions, start_ms);
+        self.margins.remove(&mut words, start_ms, end_ms);
+        if !self.utterance.is_excerpt && !vocabulary.is_stand_in {
             silences::leave_out(&mut words, &self.utterance.samples[self.segment.clone()], start_ms);
         }
         self.confidence = self.confidence.or(emissions.first().map(|first| first.log_prob.exp()));

@@ -79,9 +79,9 @@ impl Vocabulary {
         })
     }
 
-    /// `start_ms` is the time of the first frame, and no word ends after `end_ms`.
-    pub fn words(&self, emissions: &[Emission], start_ms: u32, end_ms: u32) -> Vec<TimedWord> {
-        let time = |frame: usize| (start_ms + frame as u32 * ROW_MS).min(end_ms);
+    /// `start_ms` is the time of the first frame.
+    pub fn words(&self, emissions: &[Emission], start_ms: u32) -> Vec<TimedWord> {
+        let time = |frame: usize| start_ms + frame as u32 * ROW_MS;
         let written = Vec::from_iter(emissions.iter().filter(|own| !self.piece(own.token).is_empty()));
         let mut words: Vec<TimedWord> = Vec::new();
         for tokens in written.chunk_by(|_, next| !self.piece(next.token).starts_with(' ')) {
