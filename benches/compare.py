@@ -10,6 +10,7 @@ from pathlib import Path
 import accuracy
 import calls
 import evaluation
+import footage
 import pauses
 import sight
 import stages
@@ -54,5 +55,9 @@ if __name__ == "__main__":
             watch.run("held-out")
         case ["watch", "tuning"]:
             watch.run("tuning")
+        case ["footage", folder]:
+            footage.run(Path(folder), "held-out")
+        case ["footage", folder, "tuning"]:
+            footage.run(Path(folder), "tuning")
         case _:
             sys.exit("that is no comparison; the top of benches/run lists them")

@@ -49,8 +49,15 @@ def play(port: int, sequence: Sequence, seed: int) -> tuple[float, list[tuple[fl
     times = np.arange(0, event + PATIENCE_S, PACKET_S)
     scenes = np.searchsorted(changes, times[::PACKETS_PER_FRAME], "right")
     frames = [filmed(sequence.pictures[scene], noise, is_shaky=seed % 4 >= 2) for scene in scenes]
-    audio = np.pad(32767 * request.clip(-1, 1), (0, int(len(times) * PACKET_S * RATE))).astype("<i2")
+    return event, remarks_on(port, frames, request, [] if len(request) else [sequence.request], event)
 
+
+def remarks_on(
+    port: int, frames: list[str], speech: np.ndarray, typed: list[str], event: float = np.inf
+) -> list[tuple[float, str]]:
+    """Plays frames and requests, to the end or until soon after the `event` has been remarked on."""
+    times = PACKET_S * np.arange(len(frames) * PACKETS_PER_FRAME)
+    audio = np.pad(32767 * speech.clip(-1, 1), (0, int(len(times) * PACKET_S * RATE))).astype("<i2")
     remarks: list[tuple[float, str]] = []
     is_remark, first_audio = False, None
     with connect(f"ws://127.0.0.1:{port}/v1/duplex", max_size=None) as caller:
@@ -60,8 +67,8 @@ def play(port: int, sequence: Sequence, seed: int) -> tuple[float, list[tuple[fl
             packet = audio[round(now * RATE) :][: round(PACKET_S * RATE)].tobytes()
             shown = [] if index % PACKETS_PER_FRAME else [frames[index // PACKETS_PER_FRAME]]
             send(caller, "input_audio_buffer.append", audio=base64.b64encode(packet).decode(), video_frames=shown)
-            if index == 0 and not len(request):
-                send(caller, "conversation.item.create", item={"content": sequence.request})
+            for request in typed if index == 0 else []:
+                send(caller, "conversation.item.create", item={"content": request})
             while (left := start + now + PACKET_S - time.perf_counter()) > 0:
                 try:
                     message = json.loads(caller.recv(left))
@@ -79,7 +86,7 @@ def play(port: int, sequence: Sequence, seed: int) -> tuple[float, list[tuple[fl
             if remarks and now > max(event, remarks[0][0]) + 2:
                 break
         send(caller, "session.close")
-    return event, remarks
+    return remarks
 
 
 def run(name: str) -> None:

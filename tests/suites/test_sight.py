@@ -145,6 +145,22 @@ def test_an_openai_session_speaks_first_on_request(watcher, call):
     assert text_of(events) == "The cat is gone." and events[-1]["response"]["metadata"] == {"antiphon": "remark"}
 
 
+def test_the_thinker_reads_a_request_in_other_words_and_counts_what_it_is_about(watcher, call):
+    def cats(count):
+        picture = Image.new("RGB", (600, 400), "white")
+        for place in range(count):
+            picture.paste(Image.open(CAT).resize((280, 220)), (10 + 300 * place, 90))
+        return encode(picture)
+
+    caller = call(watcher, session={"speak_first": True} | WRITTEN)
+    show(caller, cats(2))
+    assert "let you know" not in text_of(caller.ask("My cat hides when it rains."))
+    assert text_of(caller.ask("Flag it when a cat gets removed.")) == "Okay, I will let you know."
+    caller.ask("What is this?")
+    show(caller, cats(1))
+    assert text_of(caller.until("response.done")) == "The cat is removed."
+
+
 def test_narration_follows_the_picture_and_does_not_repeat_itself(watcher, call):
     caller = call(
         watcher, dialect="duplex", query="duplex=1&speak_first=1&extensions=1", session={"modalities": ["text"]}

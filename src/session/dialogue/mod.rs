@@ -175,7 +175,7 @@ impl Dialogue {
             Some((Owner::Speculator, report)) => self.speculator.handle_report(job, report),
             Some((Owner::Vision, report)) => self.take_embeddings(report),
             Some((Owner::Watch, report)) => {
-                if let Err(cause) = self.watch.report(report) {
+                if let Err(cause) = self.watch.report(job, report) {
                     self.cx.emit(Error::new(Code::Engine, cause));
                 }
             }
@@ -599,8 +599,10 @@ impl Dialogue {
 
     fn check_standing_requests(&mut self) {
         if !self.cx.settings.speaks_first() {
-            self.watch.end(None);
-        } else if let Some((still, embeddings)) = self.vision.current_frame(self.cx.now) {
+            return self.watch.end(None);
+        }
+        self.watch.read(&mut self.cx.jobs);
+        if let Some((still, embeddings)) = self.vision.current_frame(self.cx.now) {
             let is_quiet = !self.responses.is_replying_at(self.cx.now + NARRATION_LEAD);
             self.watch.check(still, embeddings, is_quiet, &mut self.cx.jobs);
         }

@@ -32,6 +32,10 @@ pub fn question(subject: &Subject) -> Option<String> {
     Some(format!("Question: {question}\nGive a very brief answer."))
 }
 
+pub fn is_surely_yes(odds: f32) -> bool {
+    odds >= LINE + DOUBT
+}
+
 /// The model sees the same room in any light, so darkness is measured. This gives it as odds.
 pub fn darkness(frame: &Thumbnail) -> f32 {
     LINE + (DARK - frame.brightness()) / 10.0

@@ -3,7 +3,9 @@
 mod condition;
 mod lookout;
 mod narration;
+mod reading;
 mod request;
+mod tally;
 #[cfg(test)]
 mod tests;
 mod words;
@@ -13,18 +15,22 @@ use std::collections::VecDeque;
 use super::conversation::Conversation;
 use super::jobs::{Jobs, Owner};
 use super::vision::Still;
-use crate::engine::{Completion, Embeddings, Job, Message, Report};
+use crate::engine::{Completion, Embeddings, Job, JobId, Message, Report, Sampling};
 use condition::{Subject, Trigger, Visual};
 use lookout::Lookout;
 use narration::Narration;
+use reading::Reading;
 use request::{Alert, Request, is_addressed, parse};
+use tally::Tally;
 use words::{holds, plain};
 
 /// Each costs a question about every new frame.
 const MAX_ALERTS: usize = 8;
 /// After this many frames in a row that could not be checked, a request is given up.
 const MAX_FAILURES: usize = 3;
+const MAX_UNREAD: usize = 4;
 const YES: &str = "Okay, I will let you know.";
+const FULL: &str = "I am already watching for as many things as I can.";
 const STOPPED: &str = "Okay, I have stopped.";
 
 #[derive(Default)]
@@ -33,6 +39,8 @@ pub struct Watch {
     /// With the item that asked for it.
     narration: Option<(String, Narration)>,
     asking: Option<Asking>,
+    /// Turns that may be requests, oldest first. The thinker reads one at a time.
+    unread: VecDeque<Reading>,
     has_overheard: bool,
     failures: usize,
     /// Waiting for their turn to be said. A request has at most one here.
@@ -45,17 +53,46 @@ struct Standing {
     item_id: String,
     alert: Alert,
     lookout: Lookout,
+    tally: Tally,
+    /// The thing was in the last frame, and has yet to be counted.
+    owes_count: bool,
     /// The number of the last frame that it was checked against.
     checked: u64,
     /// It has gone off in the turn that is still being spoken.
     is_told: bool,
 }
 
+impl Standing {
+    fn counting_question(&self) -> Option<String> {
+        match &self.alert.trigger {
+            Trigger::Seen(Visual { subject: Subject::Thing(thing), is_change: true, .. })
+                if self.alert.one_is_enough && self.tally.is_useful() =>
+            {
+                tally::question(thing)
+            }
+            _ => None,
+        }
+    }
+}
+
 struct Asking {
+    job: JobId,
     frame: u64,
     /// The request that it is for.
     item_id: String,
-    caption: String,
+    answer: String,
+}
+
+impl Asking {
+    fn new(job: JobId, still: &Still, item_id: String) -> Self {
+        Self { job, frame: still.number, item_id, answer: String::new() }
+    }
+}
+
+/// A question outside the conversation, which gets its likeliest answer.
+fn aside(messages: Vec<Message>, max_tokens: usize) -> Job {
+    let sampling = Sampling { temperature: Some(0.0), ..Sampling::default() };
+    Job::Reply(Completion { messages, sampling, max_tokens, aside: true, ..Completion::default() })
 }
 
 /// What a session can see.
@@ -88,7 +125,35 @@ impl Watch {
                 .filter(|_| !self.has_taken(question.first()) && !self.has_taken(Some(&item_id.into())))
                 .is_some_and(|joined| self.heed(item_id, &joined, is_spoken, view));
         // While a request stands, most of what the microphone picks up is the scene's own talk.
-        is_request || !(was_listened_for || self.is_active(view)) || is_addressed(text)
+        let is_for_us = is_request || !(was_listened_for || self.is_active(view)) || is_addressed(text);
+        if !is_request && (is_for_us || !is_spoken) && view == View::Video && self.unread.len() < MAX_UNREAD {
+            self.unread.extend(Reading::of(item_id, text));
+        }
+        is_for_us
+    }
+
+    /// Has the thinker read the next turn that may be a request.
+    pub fn read(&mut self, jobs: &mut Jobs) {
+        if let Some(reading) = self.unread.front_mut().filter(|reading| reading.job.is_none()) {
+            reading.job = Some(jobs.submit(Owner::Watch, aside(reading.prompt(), reading::MAX_TOKENS)));
+        }
+    }
+
+    /// A reply waits for this, since it may be an acknowledgement.
+    pub fn is_reading(&self) -> bool {
+        !self.unread.is_empty()
+    }
+
+    /// A turn that could not be read is answered like any other.
+    fn take_reading(&mut self, report: Report) {
+        if let (Report::Text(text), Some(reading)) = (&report, self.unread.front_mut()) {
+            return reading.answer += text;
+        }
+        let Some(reading) = self.unread.pop_front().filter(|_| matches!(report, Report::Finished(_))) else { return };
+        if let Some(alert) = reading.alert() {
+            let reply = if self.add(&reading.item_id, alert) { YES } else { FULL };
+            self.acknowledgement = Some((reading.item_id, reply));
+        }
     }
 
     /// The words for the item `reply`, if it answers a request.
@@ -138,7 +203,7 @@ impl Watch {
                 Some(_) => STOPPED,
                 None => return false,
             },
-            Some(Request::Stop | Request::Hush) if self.is_listening() || self.needs_frames() => {
+            Some(Request::Stop | Request::Hush) if self.is_listening() || self.needs_frames() || self.is_reading() => {
                 self.end(None);
                 STOPPED
             }
@@ -153,7 +218,7 @@ impl Watch {
                 let is_kept = (is_seen && view == View::Blind) || self.add(item_id, alert);
                 match is_kept {
                     _ if is_question => return false,
-                    false => "I am already watching for as many things as I can.",
+                    false => FULL,
                     true if is_seen => promise(YES),
                     true => YES,
                 }
@@ -177,6 +242,8 @@ impl Watch {
                 item_id: item_id.into(),
                 alert,
                 lookout: Lookout::default(),
+                tally: Tally::default(),
+                owes_count: false,
                 checked: 0,
                 is_told: false,
             });
@@ -188,6 +255,7 @@ impl Watch {
     pub fn end(&mut self, item_id: Option<&str>) {
         let is_meant = |own: &str| item_id.is_none_or(|id| id == own);
         self.alerts.retain(|standing| !is_meant(&standing.item_id));
+        self.unread.retain(|reading| !is_meant(&reading.item_id));
         self.narration.take_if(|(own, _)| is_meant(own));
         self.remarks.retain(|_| item_id.is_some());
     }
@@ -244,6 +312,14 @@ impl Watch {
             }
         }
         let ask = |text: String| vec![Message::showing(vec![embeddings.clone()], text)];
+        let uncounted = self.alerts.iter_mut().find(|standing| standing.owes_count);
+        if let Some(standing) = uncounted {
+            standing.owes_count = false;
+            if let Some(question) = standing.counting_question() {
+                let (job, item_id) = (aside(ask(question), tally::MAX_TOKENS), standing.item_id.clone());
+                return self.asking = Some(Asking::new(jobs.submit(Owner::Watch, job), still, item_id));
+            }
+        }
         let unchecked = self.alerts.iter_mut().filter(|standing| standing.checked < still.number);
         let question = unchecked.filter_map(|standing| match &standing.alert.trigger {
             Trigger::Seen(visual) => Some((lookout::question(&visual.subject)?, standing)),
@@ -263,8 +339,7 @@ impl Watch {
             }
             _ => return,
         };
-        jobs.submit(Owner::Watch, job);
-        self.asking = Some(Asking { frame: still.number, item_id, caption: String::new() });
+        self.asking = Some(Asking::new(jobs.submit(Owner::Watch, job), still, item_id));
     }
 
     pub fn would_describe(&self, still: &Still) -> bool {
@@ -273,28 +348,52 @@ impl Watch {
 
     /// Whether a frame up to this number is being asked about, or a remark is waiting.
     pub fn is_behind(&self, frame: u64) -> bool {
-        !self.remarks.is_empty() || self.asking.as_ref().is_some_and(|asking| asking.frame <= frame)
+        !self.remarks.is_empty()
+            || self.is_reading()
+            || self.asking.as_ref().is_some_and(|asking| asking.frame <= frame)
     }
 
     fn weigh(&mut self, index: usize, odds: f32) {
-        let Standing { alert, lookout, .. } = &mut self.alerts[index];
+        let Standing { alert, lookout, tally, owes_count, .. } = &mut self.alerts[index];
         tracing::debug!(odds, "checked a frame");
         if matches!(&alert.trigger, Trigger::Seen(visual) if lookout.has_happened(visual, odds)) {
+            *tally = Tally::default();
+            self.announce(index);
+        } else {
+            *owes_count = lookout::is_surely_yes(odds);
+        }
+    }
+
+    fn count(&mut self, index: usize, answer: &str) {
+        let Standing { alert, tally, .. } = &mut self.alerts[index];
+        tracing::debug!(answer, "counted in a frame");
+        if matches!(&alert.trigger, Trigger::Seen(visual) if tally.has_moved(answer, visual.wanted)) {
             self.announce(index);
         }
     }
 
     /// An error is the cause of a request having been given up.
-    pub fn report(&mut self, report: Report) -> Result<(), String> {
-        if let (Report::Text(text), Some(asking)) = (&report, &mut self.asking) {
-            asking.caption += text;
+    pub fn report(&mut self, job: JobId, report: Report) -> Result<(), String> {
+        if self.unread.front().is_some_and(|reading| reading.job == Some(job)) {
+            self.take_reading(report);
             return Ok(());
         }
-        let Some(Asking { item_id, caption, .. }) = self.asking.take() else { return Ok(()) };
+        // The rest of a reading whose item is gone.
+        if self.asking.as_ref().is_none_or(|asking| asking.job != job) {
+            return Ok(());
+        }
+        if let (Report::Text(text), Some(asking)) = (&report, &mut self.asking) {
+            asking.answer += text;
+            return Ok(());
+        }
+        let Some(Asking { item_id, answer, .. }) = self.asking.take() else { return Ok(()) };
         let failures = std::mem::take(&mut self.failures) + 1;
         match (report, self.alerts.iter().position(|standing| standing.item_id == item_id), &mut self.narration) {
             (Report::Odds(odds), Some(index), _) => self.weigh(index, odds),
-            (Report::Finished(_), _, Some((_, narration))) => self.remarks.extend(narration.tell(&caption)),
+            (Report::Finished(_), Some(index), _) => self.count(index, &answer),
+            (Report::Finished(_), _, Some((own, narration))) if *own == item_id => {
+                self.remarks.extend(narration.tell(&answer))
+            }
             (Report::Failed(cause), ..) if failures == MAX_FAILURES => {
                 self.end(Some(&item_id));
                 return Err(format!("a standing request has ended, because its frames could not be checked: {cause}"));

@@ -4,7 +4,7 @@ use super::condition::{self, Condition, Trigger};
 use super::words::{from_our_side, pattern, plain, sentence};
 
 /// A request is a sentence or two. This keeps a pasted document from being searched for one.
-const MAX_BYTES: usize = 600;
+pub const MAX_BYTES: usize = 600;
 
 #[derive(Debug, PartialEq)]
 pub enum Request {
@@ -21,6 +21,8 @@ pub struct Alert {
     pub trigger: Trigger,
     pub remark: String,
     pub repeats: bool,
+    /// Of several such things, one that comes or goes is an event.
+    pub one_is_enough: bool,
     /// "Tell me when the train leaves" may be an ordinary question. Only a camera makes it a request.
     pub may_be_a_question: bool,
 }
@@ -111,8 +113,21 @@ fn alert(words: &str, watched: Option<&str>) -> Option<Alert> {
         trigger,
         remark,
         repeats: when == "whenever" || when.ends_with("time"),
+        one_is_enough: one_is_enough(&clause),
         may_be_a_question: !is_noticed,
     })
+}
+
+pub fn one_is_enough(words: &str) -> bool {
+    !pattern!(r"\b(?:every(?:one|body)|all|both|last|no (?:more|longer))\b|^(?:i|we|there (?:is|are) no) ")
+        .is_match(words)
+}
+
+/// Whether a turn asks about the present, the past or the world, as no request does.
+pub fn is_inquiry(words: &str) -> bool {
+    let asks = r"(?:what|who|where|why|how|which|is|are|was|were|does|did|do (?:you|i|we|they)|describe|explain)\b";
+    let inverted = r"\b(?:what|who|where|why|how|when) (?:do|does|did|is|are|was|were|will|would|should|can|to)\b";
+    pattern!(OPENING, asks, "|", inverted, r"|\b(?:was|were|did)\b").is_match(words)
 }
 
 /// Whether a turn sounds as if it wants an answer, and is not just talk in the room or in the video.

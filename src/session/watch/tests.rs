@@ -2,7 +2,7 @@ use super::*;
 
 /// What it waits for, and then what it would say.
 fn understood(text: &str) -> String {
-    let Alert { trigger, remark, repeats, may_be_a_question } = match parse(text, true) {
+    let Alert { trigger, remark, repeats, may_be_a_question, .. } = match parse(text, true) {
         Some(Request::Alert(alert)) => alert,
         other => return format!("{other:?}"),
     };
@@ -113,6 +113,29 @@ fn only_a_swing_across_the_line_is_an_event() {
     assert_eq!(events(true, false, &[5.0, 5.0]), [0]);
     assert_eq!(events(true, true, &[5.0, -3.0, 5.0]), [2]);
     assert_eq!(events(false, true, &[-3.0, -5.0, 4.0, 2.0, -3.0]), [4]);
+}
+
+#[test]
+fn a_count_is_an_event_only_in_the_wanted_direction_and_while_it_is_small() {
+    let events = |upwards, answers: &[&str]| -> Vec<usize> {
+        let mut tally = Tally::default();
+        (0..answers.len()).filter(|&index| tally.is_useful() && tally.has_moved(answers[index], upwards)).collect()
+    };
+    assert_eq!(events(false, &["3.", "3.", "Two.", "3.", "0.", "1."]), [2, 5]);
+    assert_eq!(events(true, &["3.", "2.", "3."]), [2]);
+    assert_eq!(events(false, &["12.", "4.", "3."]), [0; 0]);
+}
+
+#[test]
+fn a_reading_stands_only_if_it_is_about_something_that_the_user_named() {
+    let remark = |answer: &str| {
+        let mut reading = Reading::of("1", "Flag it when one of the cups goes walkabout.").unwrap();
+        reading.answer = answer.into();
+        reading.alert().map(|alert| alert.remark)
+    };
+    assert_eq!(remark(" alert: cup is removed\nUser: What").as_deref(), Some("The cup is removed."));
+    assert_eq!(["alert: wallet is removed", "statement", "alert: ", ""].map(remark), [None, None, None, None]);
+    assert!(Reading::of("1", "Where did the cat go?").is_none());
 }
 
 #[test]

@@ -105,7 +105,8 @@ impl Responses {
         let awaits_words = open.remark().is_none() && sources.transcriber.is_transcribing_up_to(open.last_input());
         let is_spoken = |open: &OpenResponse| open.delivery().is_some();
         let awaits_floor = is_spoken(open) && self.open[..index].iter().any(is_spoken);
-        if open.job().is_some() || awaits_words || awaits_floor {
+        let awaits_reading = open.remark().is_none() && open.answers_conversation() && sources.watch.is_reading();
+        if open.job().is_some() || awaits_words || awaits_reading || awaits_floor {
             return;
         }
         let acknowledgement = || sources.watch.acknowledgement(conversation, &open.response().item.id);
