@@ -1,32 +1,28 @@
 //! The thinker reads a turn that has none of the usual wordings, and puts any request in it into plain words.
 
 use super::condition::{self, Condition};
-use super::request::{Alert, MAX_BYTES, is_inquiry, one_is_enough, parse};
+use super::request::{Alert, MAX_BYTES, looks_ahead, one_is_enough, parse};
 use super::words::{pattern, plain, stem};
 use crate::engine::{JobId, Message, Role};
 
 pub const MAX_TOKENS: usize = 10;
-const ALERT: &str = "alert: ";
-/// Each request has a near miss beside it. With one label for all the rest, a small model finds requests everywhere.
-const EXAMPLES: [(&str, &str); 18] = [
-    ("What colour is my shirt?", "question"),
-    ("Give me a nudge should the cat wander off.", "alert: cat leaves"),
-    ("I lost my hat when the wind blew.", "statement"),
-    ("Tell me when the Titanic sank.", "question"),
-    ("I want to know the second a truck pulls in.", "alert: truck appears"),
-    ("Write a poem about the sea.", "task"),
-    ("The kids laugh every time the clown falls.", "statement"),
-    ("Holler if anyone swipes my wallet.", "alert: wallet is removed"),
-    ("Could you tell me if this fruit is ripe?", "question"),
-    ("Keep me posted on whether the oven gets opened.", "alert: oven is open"),
-    ("Thanks, I will ask if I need anything.", "statement"),
-    ("If I drop this glass, will it break?", "question"),
-    ("Be on the lookout for deer.", "alert: deer appears"),
-    ("Can you translate this label?", "task"),
-    ("Once the box has been carried out, I need to hear about it.", "alert: box is removed"),
-    ("A man came to the door.", "statement"),
-    ("Beep the moment that lamp goes red.", "alert: lamp turns red"),
-    ("I would like to know when to water this plant.", "question"),
+const ALERT: &str = "later: ";
+/// A small model names the event well, but finds one in most turns. So it is given only those that look ahead.
+const EXAMPLES: [(&str, &str); 14] = [
+    ("What colour is my shirt?", "now"),
+    ("Give me a nudge should the cat wander off.", "later: cat leaves"),
+    ("When did the Titanic sink?", "now"),
+    ("I want to know the second a truck pulls in.", "later: truck appears"),
+    ("Is there a dog on the sofa?", "now"),
+    ("Holler if anyone swipes my wallet.", "later: wallet is removed"),
+    ("Thanks, that is great.", "now"),
+    ("Keep me posted on whether the oven gets opened.", "later: oven is open"),
+    ("What happens if I drop this glass?", "now"),
+    ("Be on the lookout for deer.", "later: deer appears"),
+    ("Once the box has been carried out, I need to hear about it.", "later: box is removed"),
+    ("He left when the rain stopped.", "now"),
+    ("Beep the moment that lamp goes red.", "later: lamp turns red"),
+    ("Tell me about this plant.", "now"),
 ];
 
 pub struct Reading {
@@ -40,8 +36,7 @@ pub struct Reading {
 impl Reading {
     /// `None` for a turn that is plainly something else, so that its answer is not held up.
     pub fn of(item_id: &str, text: &str) -> Option<Self> {
-        let is_short = text.len() <= MAX_BYTES;
-        let is_open = is_short && plain(text).contains(' ') && !is_inquiry(&plain(text)) && parse(text, true).is_none();
+        let is_open = text.len() <= MAX_BYTES && looks_ahead(text) && parse(text, true).is_none();
         is_open.then(|| {
             let text = text.split_whitespace().collect::<Vec<_>>().join(" ");
             Self { item_id: item_id.into(), job: None, answer: String::new(), text }

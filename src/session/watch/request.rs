@@ -123,11 +123,30 @@ pub fn one_is_enough(words: &str) -> bool {
         .is_match(words)
 }
 
-/// Whether a turn asks about the present, the past or the world, as no request does.
-pub fn is_inquiry(words: &str) -> bool {
-    let asks = r"(?:what|who|where|why|how|which|is|are|was|were|does|did|do (?:you|i|we|they)|describe|explain)\b";
-    let inverted = r"\b(?:what|who|where|why|how|when) (?:do|does|did|is|are|was|were|will|would|should|can|to)\b";
-    pattern!(OPENING, asks, "|", inverted, r"|\b(?:was|were|did)\b").is_match(words)
+/// Whether a turn has the grammar of a request: an order or a wish, about something that is yet to happen.
+pub fn looks_ahead(text: &str) -> bool {
+    let words = plain(text);
+    let cue = pattern!(
+        r"\b(?:when(?:ever)?|if|once|should|soon as|in case|the (?:moment|minute|second|instant)|(?:each|every|any) ?time|",
+        r"(?:watch|lookout|alert|eyes? \w+|guard) for|miss|report any)\b"
+    );
+    let inquiry = pattern!(
+        r"\b(?:what|who|where|why|how|when) (?:do|does|is|are|will|would|should|can|to)\b|\b(?:was|were|did)\b|",
+        r"\b(?:tell (?:me|us)|check|see|ask) (?:if|when)\b|\b(?:if|when) you\b"
+    );
+    let is_question = text.contains('?') && !pattern!(r"\b(?:can|could|would|will) you\b").is_match(&words);
+    let wish =
+        pattern!(r"\b(?:i|we)(?:'d| would)? (?:want|need|like|love|have to|must) (?:to )?(?:know|hear|be|you|an?)\b");
+    // The main clause follows a condition that comes first.
+    let condition = pattern!("^(?:when|whenever|if|once|should|as soon as|the moment) ");
+    let main = if condition.is_match(&words) {
+        text.split_once(',').map(|(_, main)| plain(main))
+    } else {
+        Some(words.clone())
+    };
+    let subject = r"(?:i|we|you|he|she|it|they|there|the|an?|my|our|his|her|their|this|that|these|those|people|\w+s|what|who|where|why|how|which|are|do you|describe|explain)\b";
+    let is_order = main.is_some_and(|main| !pattern!(OPENING, subject).is_match(&main));
+    cue.is_match(&words) && !inquiry.is_match(&words) && !is_question && (is_order || wish.is_match(&words))
 }
 
 /// Whether a turn sounds as if it wants an answer, and is not just talk in the room or in the video.

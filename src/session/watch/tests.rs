@@ -75,10 +75,13 @@ fn ordinary_talk_is_no_request() {
         "Drop an egg in vinegar and tell me what happens.",
         "Never mind the dog, we are late.",
         "Stop the car, I want to get out!",
+        "My dog barks whenever someone knocks.",
+        "If I mix red and blue, what do I get?",
         "What do you say when someone sneezes?",
         "",
     ] {
         assert_eq!(understood(text), "None", "{text}");
+        assert!(Reading::of("1", text).is_none(), "{text}");
     }
 }
 
@@ -133,9 +136,8 @@ fn a_reading_stands_only_if_it_is_about_something_that_the_user_named() {
         reading.answer = answer.into();
         reading.alert().map(|alert| alert.remark)
     };
-    assert_eq!(remark(" alert: cup is removed\nUser: What").as_deref(), Some("The cup is removed."));
-    assert_eq!(["alert: wallet is removed", "statement", "alert: ", ""].map(remark), [None, None, None, None]);
-    assert!(Reading::of("1", "Where did the cat go?").is_none());
+    assert_eq!(remark(" later: cup is removed\nUser: What").as_deref(), Some("The cup is removed."));
+    assert_eq!(["later: wallet is removed", "now", "later: ", ""].map(remark), [None, None, None, None]);
 }
 
 #[test]
