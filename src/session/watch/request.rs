@@ -4,7 +4,7 @@ use super::condition::{self, Condition, Trigger};
 use super::words::{from_our_side, pattern, plain, sentence};
 
 /// A request is a sentence or two. This keeps a pasted document from being searched for one.
-const MAX_BYTES: usize = 600;
+pub const MAX_BYTES: usize = 600;
 
 #[derive(Debug, PartialEq)]
 pub enum Request {
@@ -21,6 +21,8 @@ pub struct Alert {
     pub trigger: Trigger,
     pub remark: String,
     pub repeats: bool,
+    /// Of several such things, one that comes or goes is an event.
+    pub one_is_enough: bool,
     /// "Tell me when the train leaves" may be an ordinary question. Only a camera makes it a request.
     pub may_be_a_question: bool,
 }
@@ -111,8 +113,40 @@ fn alert(words: &str, watched: Option<&str>) -> Option<Alert> {
         trigger,
         remark,
         repeats: when == "whenever" || when.ends_with("time"),
+        one_is_enough: one_is_enough(&clause),
         may_be_a_question: !is_noticed,
     })
+}
+
+pub fn one_is_enough(words: &str) -> bool {
+    !pattern!(r"\b(?:every(?:one|body)|all|both|last|no (?:more|longer))\b|^(?:i|we|there (?:is|are) no) ")
+        .is_match(words)
+}
+
+/// Whether a turn has the grammar of a request: an order or a wish, about something that is yet to happen.
+pub fn looks_ahead(text: &str) -> bool {
+    let words = plain(text);
+    let cue = pattern!(
+        r"\b(?:when(?:ever)?|if|once|should|soon as|in case|the (?:moment|minute|second|instant)|(?:each|every|any) ?time|",
+        r"(?:watch|lookout|alert|eyes? \w+|guard) for|miss|report any)\b"
+    );
+    let inquiry = pattern!(
+        r"\b(?:what|who|where|why|how|when) (?:do|does|is|are|will|would|should|can|to)\b|\b(?:was|were|did)\b|",
+        r"\b(?:tell (?:me|us)|check|see|ask) (?:if|when)\b|\b(?:if|when) you\b"
+    );
+    let is_question = text.contains('?') && !pattern!(r"\b(?:can|could|would|will) you\b").is_match(&words);
+    let wish =
+        pattern!(r"\b(?:i|we)(?:'d| would)? (?:want|need|like|love|have to|must) (?:to )?(?:know|hear|be|you|an?)\b");
+    // The main clause follows a condition that comes first.
+    let condition = pattern!("^(?:when|whenever|if|once|should|as soon as|the moment) ");
+    let main = if condition.is_match(&words) {
+        text.split_once(',').map(|(_, main)| plain(main))
+    } else {
+        Some(words.clone())
+    };
+    let subject = r"(?:i|we|you|he|she|it|they|there|the|an?|my|our|his|her|their|this|that|these|those|people|\w+s|what|who|where|why|how|which|are|do you|describe|explain)\b";
+    let is_order = main.is_some_and(|main| !pattern!(OPENING, subject).is_match(&main));
+    cue.is_match(&words) && !inquiry.is_match(&words) && !is_question && (is_order || wish.is_match(&words))
 }
 
 /// Whether a turn sounds as if it wants an answer, and is not just talk in the room or in the video.
