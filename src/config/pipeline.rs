@@ -148,6 +148,8 @@ impl Default for Sight {
 pub struct Thinker {
     pub enabled: bool,
     pub model: String,
+    /// A BERT sentence encoder, for a thinker whose calls the planner makes. Empty for none.
+    pub planner_model: String,
     pub context_tokens: NonZeroUsize,
     /// The KV cache of each worker, for all its sessions together. Zero sizes it to the device.
     pub cache_tokens: usize,
@@ -171,6 +173,7 @@ impl Default for Thinker {
         Self {
             enabled: true,
             model: "HuggingFaceTB/SmolVLM2-500M-Video-Instruct".into(),
+            planner_model: "sentence-transformers/all-MiniLM-L6-v2".into(),
             context_tokens: count(4096),
             cache_tokens: 0,
             prefill_chunk: count(64),

@@ -22,6 +22,7 @@ use crate::config::Config;
 use crate::media::{Framing, MODEL_RATE};
 use crate::models::architecture::{Host, Part};
 use crate::models::batch::{self, Limits};
+use crate::models::bert;
 use crate::models::footprint::Footprint;
 use crate::models::hub::Checkpoint;
 use crate::models::llama::{Chat, GenerationConfig};
@@ -210,6 +211,9 @@ impl<B: Backend> Host<B> for Pipeline<'_, B> {
             let mut chat = Chat::load(checkpoint, decoder.vocabulary())?;
             if thinker.use_generation_config && !checkpoint.is_random {
                 chat.sampling = GenerationConfig::load(checkpoint)?;
+            }
+            if chat.call_style.is_planned() {
+                chat.similarity = bert::similarity(self.config)?;
             }
             device.synchronize()?;
             if settings.cache_tokens == 0 {

@@ -1,10 +1,11 @@
 //! A function's parameter: the kind of value that it takes, and the form that its schema describes.
 
-use chrono::{Local, NaiveDate, NaiveTime, SecondsFormat};
+use chrono::{Datelike, Local, NaiveDate, NaiveTime, SecondsFormat};
 use serde_json::{Value, json};
 
+use super::codes::CodeForm;
 use super::reading::words::{Word, has_phrase, joined, split, split_name};
-use super::reading::{Said, seconds_in, small};
+use super::reading::{Said, seconds_in};
 
 const PEOPLE: &str = "person customer client caller guest patient passenger contact recipient employee member owner \
     attendee user driver doctor provider student tenant full first last surname";
@@ -18,6 +19,8 @@ const MAX_REFERENCES: usize = 8;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Date,
+    Month,
+    Year,
     Time,
     DateTime,
     Email,
@@ -27,6 +30,7 @@ pub enum Kind {
     Person,
     Place,
     Address,
+    Street,
     Choice,
     Flag,
     Translated,
@@ -44,6 +48,7 @@ pub struct Field<'a> {
     pub label: Vec<Word>,
     /// The words of its description.
     pub about: Vec<Word>,
+    pub form: CodeForm<'a>,
     description: &'a str,
 }
 
@@ -62,7 +67,22 @@ impl<'a> Field<'a> {
         let schema = resolve(outer, root);
         let description = outer["description"].as_str().or(schema["description"].as_str()).unwrap_or_default();
         let (label, about) = (split_name(name), split(description));
-        Self { name, schema, kind: kind(schema, &label, &about), is_required: false, label, about, description }
+        let form = CodeForm::new(description, &about);
+        let kind = match kind(schema, &label, &about) {
+            Kind::Text if form.has_lettered_example() => Kind::Code,
+            kind => kind,
+        };
+        Self { name, schema, kind, is_required: false, label, about, form, description }
+    }
+
+    /// Whether its name has any of these words.
+    pub fn is_named(&self, list: &str) -> bool {
+        self.label.iter().any(|word| word.is(list))
+    }
+
+    /// Whether its name or its description has.
+    pub fn is_about(&self, list: &str) -> bool {
+        self.is_named(list) || self.about.iter().any(|word| word.is(list))
     }
 
     pub fn choices(&self) -> &'a [Value] {
@@ -101,12 +121,23 @@ impl<'a> Field<'a> {
         let forms = match (self.kind, said) {
             (Kind::Date, Said::Date(date)) => vec![json!(date.format(self.date_form()).to_string())],
             (Kind::Time, Said::Time(time)) => vec![json!(clock(time.minutes)?.format(self.time_form()).to_string())],
-            (Kind::Email, Said::Email(text)) | (Kind::Address, Said::Address(text)) => vec![json!(text)],
+            (Kind::Month, Said::Month(first) | Said::Date(first)) => {
+                let form = if self.is_about("yyyy") { "%Y-%m" } else { "%B" };
+                vec![json!(first.format(form).to_string()), json!(first.month())]
+            }
+            (Kind::Year, Said::Month(first)) => vec![json!(first.year()), json!(first.year().to_string())],
+            (Kind::Year, Said::Number(year)) if *year >= 1000.0 => vec![number(*year), json!(year.to_string())],
+            (Kind::Email, Said::Email(text)) | (Kind::Street, Said::Street(text)) => vec![json!(text)],
+            (Kind::Address, Said::Address(text)) => vec![json!(text)],
             (Kind::Person | Kind::Place, Said::Name(text)) | (Kind::Place, Said::Address(text)) => vec![json!(text)],
-            (Kind::Phone | Kind::Code, Said::Code(code)) => self.code_forms(code),
+            (Kind::Phone | Kind::Code, Said::Code(code)) => {
+                let spellings = self.form.spellings(code, self.kind == Kind::Phone);
+                let number = spellings.iter().find_map(|own| own.parse::<u64>().ok());
+                spellings.into_iter().map(Value::from).chain(number.map(Value::from)).collect()
+            }
             (Kind::Number, Said::Seconds(seconds)) => vec![number(seconds / self.unit()?)],
             (Kind::Number, Said::Number(amount)) => {
-                let is_in_cents = self.label.iter().chain(&self.about).any(|word| word.is("cents pence"));
+                let is_in_cents = self.is_about("cents pence");
                 vec![number(if is_in_cents { (amount * 100.0).round() } else { *amount })]
             }
             _ => Vec::new(),
@@ -171,48 +202,6 @@ impl<'a> Field<'a> {
             "%H:%M"
         }
     }
-
-    /// The likeliest first: as an example in the description has it, as it was said, and bare.
-    fn code_forms(&self, code: &str) -> Vec<Value> {
-        let mut bare: String = code.chars().filter(|letter| letter.is_alphanumeric()).collect();
-        let counted = (0..self.about.len()).find_map(|at| {
-            let (count, end) = small(&self.about, at)?;
-            let is_range = at > 0 && (self.about[at - 1].is("to or least most") || self.about[at - 1].is_digits());
-            self.about.get(end).filter(|next| next.is("digit digits") && !is_range).map(|_| count as usize)
-        });
-        let is_phone = self.kind == Kind::Phone;
-        let digits = bare.chars().filter(char::is_ascii_digit).count();
-        if counted.is_some_and(|count| {
-            digits > count && (has_phrase(&self.about, "last") || (is_phone && digits == count + 1))
-        }) {
-            bare = bare.chars().filter(char::is_ascii_digit).skip(digits - counted.unwrap_or(0)).collect();
-        } else if counted.is_some_and(|count| count != digits) || (is_phone && (digits < 7 || digits != bare.len())) {
-            return Vec::new();
-        }
-        let is_international = code.starts_with('+') || has_phrase(&self.about, "e 164, country code");
-        let international = format!("+{}{bare}", if digits == 10 && !code.starts_with('+') { "1" } else { "" });
-        let mut forms = Vec::from_iter(self.description.split_whitespace().find_map(|example| like(example, &bare)));
-        forms.extend((is_phone && is_international && counted.is_none()).then(|| international.clone()));
-        forms.extend((!is_phone && counted.is_none()).then(|| code.to_owned()));
-        forms.push(bare.clone());
-        forms.extend([Some(international), like("000-000-0000", &bare)].into_iter().flatten().filter(|_| is_phone));
-        forms.into_iter().map(Value::from).chain(bare.parse::<u64>().ok().map(Value::from)).collect()
-    }
-}
-
-/// A code with the hyphens of an example such as "ORD-12345", and with its prefix if only the digits were said.
-fn like(example: &str, bare: &str) -> Option<String> {
-    let example = example.trim_matches(|letter: char| !letter.is_alphanumeric());
-    let is_example =
-        example.chars().all(|letter| letter.is_ascii_uppercase() || letter.is_ascii_digit() || "-#".contains(letter))
-            && (example.contains(|letter: char| letter.is_ascii_digit()) || example.contains("XXX"));
-    let prefix: String = example.chars().take_while(|letter| letter.is_ascii_uppercase() && *letter != 'X').collect();
-    let is_prefixed =
-        example[prefix.len()..].starts_with('-') && bare.starts_with(|letter: char| letter.is_ascii_digit());
-    let mut letters = prefix.chars().filter(|_| is_prefixed).chain(bare.chars());
-    let poured: String =
-        example.chars().map(|own| if own == '-' { Some(own) } else { letters.next() }).collect::<Option<_>>()?;
-    (is_example && example.contains('-') && letters.next().is_none()).then_some(poured)
 }
 
 fn clock(minutes: u32) -> Option<NaiveTime> {
@@ -265,6 +254,8 @@ fn kind(schema: &Value, label: &[Word], about: &[Word]) -> Kind {
         {
             Kind::Phone
         }
+        _ if ends("month") && !has_phrase(about, "dd") => Kind::Month,
+        _ if ends("year") => Kind::Year,
         _ if is_numeric => {
             if ends(CODES) {
                 Kind::Code
@@ -278,6 +269,12 @@ fn kind(schema: &Value, label: &[Word], about: &[Word]) -> Kind {
         _ if has_time => Kind::Time,
         _ if format == "email" || ends("email") || (named("email") && ends("address")) => Kind::Email,
         _ if ends(CODES) || (named("last") && label.last().is_some_and(|word| word.is("4 four"))) => Kind::Code,
+        _ if (ends("street road") || (named("street") && ends("name")))
+            && (has_phrase(about, "without, no, name") || !has_phrase(about, "number, address")) =>
+        {
+            Kind::Street
+        }
+        _ if has_phrase(about, "landmark, or place") || ends("pickup dropoff") => Kind::Place,
         _ if ends("address street") => Kind::Address,
         _ if ends(PLACES) || (named(PLACES) && ends("name")) => Kind::Place,
         _ if ends(PEOPLE)
@@ -293,8 +290,8 @@ fn kind(schema: &Value, label: &[Word], about: &[Word]) -> Kind {
         }
         _ if ends("day") || described("date") => Kind::Date,
         _ if named("body message text subject note notes query description reason title summary") => Kind::Text,
-        _ if described("email") => Kind::Email,
-        _ if described("phone") => Kind::Phone,
+        _ if described("email mail") => Kind::Email,
+        _ if described("phone mobile telephone") => Kind::Phone,
         _ if described("address") => Kind::Address,
         _ if described(PLACES) => Kind::Place,
         _ if described("number id code") => Kind::Code,

@@ -34,13 +34,14 @@ pub fn is_refused(tool: &Tool, record: &Record) -> bool {
     let (profile, Some(turn)) = (Profile::new(tool, record.instructions()), record.last_said()) else { return false };
     let words = &record.turns[turn].text.words;
     let was_offered = record.question_before(turn).is_some_and(|question| {
-        profile.weigh(question, |_| true).has_verb || has_phrase(question, "go ahead, correct, right, confirm")
+        profile.weigh(question).has_verb || has_phrase(question, "go ahead, correct, right, confirm")
     });
     let is_bare_no = manner::pauses(words) && !words.iter().skip(2).any(Word::is_content) && was_offered;
     let holds = !profile.only_reads && !profile.fields.is_empty();
     manner::clauses(words).into_iter().fold(is_bare_no && holds, |is_refused, clause| {
-        let evidence = profile.weigh(&words[clause.clone()], |_| true);
-        evidence.is_refused || (holds && manner::holds_back(&words[clause])) || (is_refused && !evidence.has_verb)
+        let evidence = profile.weigh(&words[clause.clone()]);
+        let is_held = manner::holds_back(&words[clause.clone()]) || manner::retraction(&words[clause]).is_some();
+        evidence.is_refused || (holds && is_held) || (is_refused && !evidence.has_verb)
     })
 }
 
@@ -97,8 +98,14 @@ fn said(field: &Field, draft: &Value, record: &Record, is_only: bool) -> Option<
         _ if PLACEHOLDERS.contains(&text.trim().to_lowercase().as_str()) => None,
         Kind::Email | Kind::Phone | Kind::Code => code(field, draft, &text, record, is_only),
         Kind::Date | Kind::Time | Kind::DateTime => moment(field, draft, &text, record, is_only).or_else(unread),
-        Kind::Person | Kind::Address => name(field, &text, record),
+        Kind::Person | Kind::Address | Kind::Street => name(field, &text, record),
         Kind::Place => name(field, &text, record).or_else(unread),
+        Kind::Month | Kind::Year => {
+            let given: Vec<Value> = sources(record).filter_map(|(_, mention)| field.write(&mention.said)).collect();
+            let is_stated = field.kind == Kind::Year && text == record.today.format("%Y").to_string();
+            let is_counted = || draft.as_f64().is_some_and(|draft| number(field, draft, record).is_some());
+            (is_stated || given.contains(draft) || is_counted()).then(|| draft.clone()).or_else(unread)
+        }
         _ if draft.is_number() => {
             number(field, draft.as_f64()?, record).or_else(|| unread().filter(|_| text.len() < 3))
         }

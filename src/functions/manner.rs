@@ -10,10 +10,15 @@ const REQUESTS: &str = "please, can you, could you, would you, will you, can i, 
     i'll take, i'll have, is it possible, i have to, calling to, looking to, looking for, hoping to, trying to, needs";
 const YES: &str = "yes, yeah, yep, yup, sure, correct, that's right, that is right, go ahead, go for it, do it, \
     please do, sounds good, looks good, confirm, confirmed, perfect, absolutely, exactly, ok, okay, i'm ready";
-const HOLDS: &str = "not yet, not now, not right now, not today, not just yet, not ready, not sure, never mind, \
-    nevermind, forget it, forget that, forget about, hold off, let me think, let me check, let me ask, think about it, \
-    thinking about, thinking of, maybe later, i might, we might, changed my mind, no need, leave it, scratch that, \
-    call back, call you back, get back to you, rather not, just wondering, just curious, just asking";
+/// These put off all that the turn asks for.
+const HOLDS: &str = "not yet, not now, not right now, not today, not just yet, not ready, hold off, let me think, \
+    let me ask, think about it, thinking about, thinking of, maybe later, might, may want, may need, no need, leave it, \
+    call back, ring back, phone back, call you back, get back to you, let you know, rather not, just wondering, \
+    just curious, just asking, not interested, don't want that, don't want one, \
+    ask him, ask her, talk it over, at some point, was going to";
+/// These take back what came before them, and something else may follow.
+const RETRACTIONS: &str = "never mind, nevermind, forget it, forget that, forget about, scratch that, not sure, \
+    changed my mind, let me check, no idea, no clue";
 const PAUSES: &str = "wait, hold on, hang on, one moment, one second, just a moment, just a second, no, nope";
 const NEGATIONS: &str = "don't, dont, do not, not to, won't, never, no longer, without, no";
 
@@ -22,7 +27,7 @@ pub fn clauses(words: &[Word]) -> Vec<Range<usize>> {
     let opens = |at: &usize| {
         let (word, is_parted) = (&words[*at], words[*at].gap.contains([',', ';']));
         word.opens_sentence
-            || word.is("but then")
+            || word.is("but then also")
             || (is_parted && word.is("just i i'd please can could"))
             || word.is("and")
     };
@@ -37,10 +42,13 @@ pub fn opening(words: &[Word]) -> usize {
 
 /// It asks to be told something, and not for something to be done.
 pub fn asks_to_know(words: &[Word]) -> bool {
-    let asks = "what what's when when's where where's which who who's why how how's is isn't are do does did has have was were any anything will";
+    let asks = "what what's whats wheres am when when's where where's which who who's why how how's is isn't are do does did has have was were any anything will";
     (is_at(words, opening(words), asks)
         && !has_phrase(words, "will you, is it possible, do it, do that, how about, what about"))
-        || has_phrase(words, "tell me, like to know, want to know, need to know, wondering, what if, what happens")
+        || has_phrase(
+            words,
+            "tell me, pull up, look up, check on, see if, see whether, check if, check whether, any news, any idea, like to know, want to know, need to know, wondering, what if, what happens, if i ended, if i were, would you charge, would i",
+        )
 }
 
 pub fn is_request(words: &[Word]) -> bool {
@@ -48,14 +56,17 @@ pub fn is_request(words: &[Word]) -> bool {
 }
 
 pub fn is_thanks(words: &[Word]) -> bool {
-    has_phrase(words, "thanks for, thank you for, i already, i've already")
+    has_phrase(
+        words,
+        "thanks for, thank you for, i already, i've already, wanted to say, wanted to thank, called to say, had to say",
+    )
 }
 
 /// Whether the word at `at` is what the caller does not want.
 pub fn is_negated(words: &[Word], at: usize) -> bool {
     let start = (0..=at).rfind(|&place| !words[place].runs_on() || words[place].is("but and")).unwrap_or(0);
     let before = &words[start.max(at.saturating_sub(5))..at];
-    has_phrase(before, NEGATIONS) && !has_phrase(before, "don't forget, why don't")
+    has_phrase(before, NEGATIONS) && !has_phrase(before, "don't forget, why don't, don't let")
 }
 
 pub fn is_yes(words: &[Word]) -> bool {
@@ -64,12 +75,27 @@ pub fn is_yes(words: &[Word]) -> bool {
 
 /// "Not yet", or "don't do it".
 pub fn holds_back(words: &[Word]) -> bool {
-    let is_refused = |at: usize| {
-        words[at].is("it that anything yet")
-            && is_negated(words, at)
-            && !is_at(words, at.wrapping_sub(1), "have know no")
+    let is_refusal = |at: usize| {
+        let is_order = !is_at(words, at.wrapping_sub(1), "i we they you why that things");
+        let Some(end) = phrase_at(words, at, "don't, dont, do not") else { return false };
+        let rest = &words[end..];
+        let rest = &rest[..rest.iter().take_while(|word| word.runs_on()).count()];
+        let is_vague = rest.is_empty() || has_phrase(&rest[..rest.len().min(4)], "it, that, anything, anyone, them");
+        (is_order && is_vague && !is_at(words, end, "let forget worry"))
+            || (has_phrase(rest, "yet") && !is_at(rest, 0, "have know see"))
     };
-    has_phrase(words, HOLDS) || (0..words.len()).any(is_refused)
+    has_phrase(words, HOLDS) || (0..words.len()).any(is_refusal)
+}
+
+/// Where the last "never mind" ends.
+pub fn retraction(words: &[Word]) -> Option<usize> {
+    (0..words.len()).rev().find_map(|at| phrase_at(words, at, RETRACTIONS))
+}
+
+/// It says to act, and does not only agree.
+pub fn is_go_ahead(words: &[Word]) -> bool {
+    is_yes(words)
+        && (has_phrase(words, "go ahead, do it, please do, go for it, yes, i'm sure, i'm ready") || words.len() <= 4)
 }
 
 /// "No" or "wait", which holds a call back unless a correction comes with it.
@@ -80,7 +106,7 @@ pub fn pauses(words: &[Word]) -> bool {
 pub fn corrects(words: &[Word]) -> bool {
     has_phrase(
         words,
-        "no, not, actually, sorry, instead, make it, make that, change, meant, mean, rather, wrong, wait, oops, correction",
+        "no, not, actually, sorry, instead, make it, make that, change, meant, mean, rather, wrong, wait, oops, correction, hang on, scratch that, typo, better",
     )
 }
 
@@ -89,4 +115,16 @@ pub fn follows_up(words: &[Word]) -> bool {
     corrects(words)
         || is_at(words, 0, "and also")
         || has_phrase(words, "what about, how about, same for, another, too, as well")
+}
+
+/// It may be the answer to a question.
+pub fn is_reply(words: &[Word]) -> bool {
+    !asks_to_know(words) && !pauses(words) && !is_thanks(words) && !holds_back(words) && !declines(words)
+}
+
+/// The caller cannot give what was asked for, or is leaving.
+pub fn declines(words: &[Word]) -> bool {
+    let is_unknown = |at: usize| words[at].is("know remember recall") && is_negated(words, at);
+    let phrases = "don't have, can't find, can't remember, can't decide, couldn't tell, no idea, no clue, not sure, bye, goodbye, that's all";
+    has_phrase(words, phrases) || (0..words.len()).any(is_unknown)
 }

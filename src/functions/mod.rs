@@ -1,5 +1,6 @@
 //! The functions that a client lets the thinker call, and what keeps its calls valid and true to what was said.
 
+mod codes;
 mod field;
 mod grammar;
 mod grounding;
@@ -9,6 +10,7 @@ mod profile;
 mod reading;
 mod record;
 mod schema;
+mod similarity;
 #[cfg(test)]
 mod tests;
 
@@ -22,6 +24,7 @@ pub use grammar::{Constraint, Grammars};
 pub use grounding::{Grounded, ground, is_refused};
 pub use planner::{Planner, Step};
 pub use record::{Record, Speaker};
+pub use similarity::{Similarity, WordsAlone};
 
 pub const MAX_TOOLS: usize = 128;
 /// The most calls in one reply.

@@ -4,7 +4,7 @@ use super::Tool;
 use super::field::Field;
 use super::manner;
 use super::reading::Text;
-use super::reading::words::{Word, has_phrase, joined, sentences, shares_stem, split, split_name, stem};
+use super::reading::words::{Word, has_phrase, is_at, joined, sentences, shares_stem, split, split_name, stem};
 
 const READS: &str = "get lookup look find check search list show fetch query retrieve track read view calculate convert \
     estimate quote verify locate";
@@ -13,15 +13,18 @@ const CREATES: &str = "book reserve schedule make create add set start place ord
 /// Each is a list of verbs for one kind of act.
 const ACTS: [&str; 8] = [
     CREATES,
-    "cancel delete remove stop drop unsubscribe terminate close clear",
+    "cancel delete remove withdraw scrap rid stop drop unsubscribe terminate close clear",
     "change update modify move reschedule edit switch push adjust turn set upgrade correct",
     "send text message email tell forward notify",
     "transfer move wire send connect escalate forward",
-    "block freeze lock suspend disable deactivate pause",
+    "block freeze lock suspend disable deactivate pause shut hold",
     "pay settle charge",
-    "renew extend activate reset return refund play end hang call leave take apply restart reboot unlock redeem submit",
+    "renew extend activate reset return refund play end hang call leave take apply restart reboot unlock redeem submit invite dispatch issue hire redirect subscribe",
 ];
 const HANDOFFS: &str = "human agent operator representative person someone somebody manager supervisor staff";
+const CONFIRMS: &str = "confirm, confirms, confirmed, confirming, get confirmation, for confirmation, \
+    customer's confirmation, caller's confirmation, to agree, agrees, has agreed, yes";
+const MAX_PURPOSE_CHARS: usize = 200;
 const VAGUE: &str = "current info information detail details function tool use user caller customer given specific \
     existing new return returns specified provided";
 
@@ -53,12 +56,16 @@ pub struct Evidence {
 impl<'a> Profile<'a> {
     pub fn new(tool: &'a Tool, instructions: &'a Text) -> Self {
         let (name, about) = (split_name(&tool.name), split(&tool.description));
-        let is_verb = |word: &&Word| word.is(READS) || ACTS.iter().any(|verbs| word.is(verbs));
-        let opens_about = |word: &&Word| about.first().is_some_and(|first| first.stem == word.stem);
         // In "order_status" the first word is no verb, and its description says so.
-        let is_read = about.first().is_some_and(|first| among(first, READS) || first.is("returns"));
-        let verb = name.first().filter(|first| opens_about(first) || (is_verb(first) && (first.is(READS) || !is_read)));
-        let only_reads = verb.map_or(is_read, |verb| verb.is(READS));
+        let is_read = about.first().is_some_and(|first| among(first, READS) || first.is("returns what current next"));
+        let is_verb = |word: &Word| word.is(READS) || (ACTS.iter().any(|verbs| word.is(verbs)) && !is_read);
+        let opens_about =
+            |word: &Word| about.first().is_some_and(|first| first.stem == word.stem) && !word.is("returns");
+        let place = name.iter().position(is_verb).or(name.iter().position(opens_about));
+        // In "order_cancel" the description says which of two verbs it is.
+        let place = name.iter().position(|word| opens_about(word) && is_verb(word) && !name[0].is("set")).or(place);
+        let verb = place.map(|place| &name[place]);
+        let only_reads = verb.map_or(is_read || has_phrase(&name, "status, balance, info"), |verb| verb.is(READS));
         let rules: Vec<(&[Word], &[Word])> = sentences(&instructions.words)
             .filter(|words| {
                 instructions.source[words[0].bytes.start..words[words.len() - 1].bytes.end].contains(&tool.name)
@@ -70,17 +77,19 @@ impl<'a> Profile<'a> {
                 )
             })
             .collect();
-        let confirms =
-            |words: &[Word]| has_phrase(words, "confirm, confirms, confirmed, confirming, agrees, agreed, says yes");
-        let is_general = |words: &[Word]| {
-            confirms(words) && has_phrase(words, "before") && verb.is_some_and(|verb| shares_stem(words, verb))
-        };
-        let needs_yes = confirms(about.get(1..).unwrap_or_default())
-            || rules.iter().any(|(words, _)| confirms(words))
-            || sentences(&instructions.words).any(is_general);
         let is_telling = |word: &Word| word.is_content() && !word.is(VAGUE) && !word.is_digits() && !word.is_letter();
-        let mut nouns: Vec<Word> =
-            name.iter().skip(usize::from(verb.is_some())).filter(|word| is_telling(word)).cloned().collect();
+        let others = name.iter().enumerate().filter(|(at, word)| Some(*at) != place && is_telling(word));
+        let mut nouns: Vec<Word> = others.map(|(_, word)| word.clone()).collect();
+        let is_general = |words: &[Word]| {
+            let is_named = match verb.filter(|verb| !verb.is("make create set")) {
+                Some(verb) => (0..words.len()).any(|at| words[at].stem == verb.stem && !is_noun(words, at)),
+                None => nouns.last().is_some_and(|noun| shares_stem(words, noun)),
+            };
+            has_phrase(words, CONFIRMS) && has_phrase(words, "before, only after, until") && is_named
+        };
+        let needs_yes = has_phrase(about.get(1..).unwrap_or_default(), CONFIRMS)
+            || rules.iter().any(|(words, _)| has_phrase(words, CONFIRMS))
+            || sentences(&instructions.words).any(is_general);
         if has_phrase(&name, "human, agent, operator, representative, escalate, handoff, transfer call") {
             nouns.retain(|noun| noun.text != "call");
             nouns.extend(split(HANDOFFS));
@@ -97,9 +106,9 @@ impl<'a> Profile<'a> {
         }
     }
 
-    /// Whether it brings something about, which a caller may ask for without the verb: "I need a table".
-    pub fn creates(&self) -> bool {
-        self.verb.as_ref().is_none_or(|verb| verb.is(CREATES) || verb.is("send transfer escalate connect"))
+    /// Whether it cancels, blocks or pays, which a caller has to have said in so many words.
+    pub fn is_drastic(&self) -> bool {
+        self.verb.as_ref().is_some_and(|verb| [ACTS[1], ACTS[5], ACTS[6]].iter().any(|verbs| verb.is(verbs)))
     }
 
     pub fn is_verb(&self, word: &Word) -> bool {
@@ -125,16 +134,13 @@ impl<'a> Profile<'a> {
         rules.flat_map(|(_, case)| *case).filter(|word| is_case_word(word))
     }
 
-    /// From the words of a clause that `counts`.
-    pub fn weigh(&self, clause: &[Word], counts: impl Fn(&Word) -> bool) -> Evidence {
+    pub fn weigh(&self, clause: &[Word]) -> Evidence {
         let (mut evidence, mut ruled) = (Evidence::default(), 0);
         for (at, word) in clause.iter().enumerate() {
-            if shares_stem(&clause[..at], word) || !(word.is_content() || word.is("tell")) || !counts(word) {
+            if shares_stem(&clause[..at], word) || !(word.is_content() || word.is("tell")) {
                 continue;
             }
-            // "My booking" and "the order" are things, and ask for nothing.
-            let is_noun = at > 0 && clause[at - 1].is("my the a an our that this your") || word.text.ends_with("ation");
-            let is_verb = self.is_verb(word) && !is_noun && !word.text.ends_with("ed");
+            let is_verb = self.is_verb(word) && !is_noun(clause, at) && !word.text.ends_with("ed");
             let is_case = is_case_word(word) && self.rules.iter().any(|(_, case)| shares_stem(case, word));
             let is_choice = |field: &Field| {
                 field
@@ -164,14 +170,33 @@ impl<'a> Profile<'a> {
         Evidence { is_ruled: ruled > 1, ..evidence }
     }
 
+    /// Its name and the start of its description, as one line.
+    pub fn purpose(&self) -> String {
+        let line = self.tool.description.trim().lines().next().unwrap_or_default();
+        format!("{}: {}", joined(&split_name(&self.tool.name)), String::from_iter(line.chars().take(MAX_PURPOSE_CHARS)))
+    }
+
+    /// The cases in which the instructions want it called.
+    pub fn cases(&self) -> impl Iterator<Item = &[Word]> {
+        self.rules.iter().map(|(_, case)| *case).filter(|case| !case.is_empty())
+    }
+
     /// "book the appointment", or nothing if its name has no verb.
     pub fn act(&self) -> Option<String> {
-        let (name, verb) = (split_name(&self.tool.name), self.verb.as_ref()?);
-        let rest = joined(&name[1..]);
-        let article = if name.get(1).is_some_and(Word::is_content) { " the" } else { "" };
+        let (mut rest, verb) = (split_name(&self.tool.name), self.verb.as_ref()?);
+        let place = rest.iter().position(|word| word.text == verb.text)?;
+        // "billing_make_payment" and "orders_cancel".
+        rest = if place + 1 < rest.len() { rest.split_off(place + 1) } else { rest[..place].into() };
+        let article = if rest.first().is_some_and(Word::is_content) { " the" } else { "" };
+        let rest = joined(&rest);
         let verb = if verb.is("lookup") { "look up" } else { &verb.text };
         Some(format!("{verb}{article} {rest}").trim_end().into())
     }
+}
+
+/// "My booking" and "the order" are things, and ask for nothing.
+fn is_noun(words: &[Word], at: usize) -> bool {
+    is_at(words, at.wrapping_sub(1), "my the a an our that this your") || words[at].text.ends_with("ation")
 }
 
 fn among(word: &Word, list: &str) -> bool {

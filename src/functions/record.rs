@@ -57,9 +57,13 @@ impl Record {
         let first = said.len() - recent.count();
         said.drain(1..first);
         let today = stated_date(&said[0].1).unwrap_or_else(|| Local::now().date_naive());
+        let mut callers_date = None;
         let turn = |(speaker, text, call): (Speaker, String, Option<&Call>)| Turn {
             speaker,
-            text: Text::read(&text, today),
+            text: match speaker {
+                Speaker::Caller => Text::read_after(&text, today, &mut callers_date),
+                _ => Text::read(&text, today),
+            },
             data: call.and_then(|_| serde_json::from_str(&text).ok()).unwrap_or_default(),
             call: call.cloned(),
         };

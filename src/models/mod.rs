@@ -2,6 +2,7 @@
 
 pub mod architecture;
 pub mod batch;
+pub mod bert;
 mod conformer;
 pub mod embeddings;
 mod encoder;

@@ -168,10 +168,6 @@ impl<D> Thinker<D> {
                 let outcome = generation.take(token, chat, &mut task.tokens);
                 return Self::pass_on(sequence, task, outcome);
             }
-            Purpose::FindTopic => {
-                sequence.state.reply.iter_mut().for_each(|reply| reply.take_topics(&probabilities));
-                return sequence.state.phase = Phase::Planning;
-            }
             // Random weights would never find that a turn has ended.
             Purpose::WeighTurnEnd => Report::TurnEnd(if chat.forced(0).is_some() { 1.0 } else { probabilities[0] }),
             Purpose::Prefill => Report::Finished(Ending { usage: task.usage, ..Ending::default() }),

@@ -30,8 +30,6 @@ pub struct Task {
 
 pub enum Purpose {
     Generate(Box<Generation>),
-    /// A group is scored for each declared tool.
-    FindTopic,
     WeighTurnEnd,
     Prefill,
     /// Yes is scored, and then no.
@@ -114,11 +112,6 @@ impl Prompter {
         let completion = reply.completion();
         match need {
             Need::Words(callable) => self.generate(completion, callable),
-            Need::Topics(request) => {
-                let few_shot = self.chat.topic_few_shot(&request, completion.tools.offered(), self.context - 1)?;
-                let topics = Vec::from_iter(completion.tools.declared.iter().map(|tool| self.chat.topic_tokens(tool)));
-                Ok(Task { scored: Scored::new(&topics), ..Task::of_few_shot(few_shot, Purpose::FindTopic) })
-            }
             Need::Draft(tool, request) => self.draft(completion, *tool, &request),
         }
     }

@@ -30,8 +30,6 @@ enum Caller {
 pub enum Need {
     /// With any calls to the tools at these places.
     Words(Vec<usize>),
-    /// The probability of each tool's topic, for a request.
-    Topics(String),
     /// Arguments for a tool, from a request.
     Draft(Box<Tool>, String),
 }
@@ -41,7 +39,8 @@ impl Reply {
         let caller = match completion.tools.offered() {
             [] => Caller::Nobody,
             _ if chat.call_style.is_planned() => {
-                Caller::Planner(Planner::new(record(&completion.messages), completion.tools.clone()))
+                let (tools, similarity) = (completion.tools.clone(), chat.similarity.clone());
+                Caller::Planner(Planner::new(record(&completion.messages), tools, similarity))
             }
             _ => Caller::Thinker(record(&completion.messages)),
         };
@@ -63,12 +62,6 @@ impl Reply {
 
     pub fn send(&mut self, piece: Piece, out: &mut Vec<Item<Text>>) {
         self.emitter.send(piece, out);
-    }
-
-    pub fn take_topics(&mut self, topics: &[f32]) {
-        if let Caller::Planner(planner) = &mut self.caller {
-            planner.take_topics(topics.into());
-        }
     }
 
     /// Takes the end of a generation, and says whether there is more to do.
@@ -123,7 +116,6 @@ impl Reply {
             Caller::Planner(mut planner) => {
                 drafts.for_each(|(name, arguments)| planner.take_draft(name, arguments));
                 let need = match planner.next() {
-                    Step::FindTopic(request) => Need::Topics(request),
                     Step::Draft(tool, request) => Need::Draft(tool, request),
                     Step::Talk => {
                         // Drafts that came to nothing are not charged to the reply.
@@ -131,9 +123,7 @@ impl Reply {
                         return Some(Need::Words(Vec::new()));
                     }
                     Step::Ask(question) => {
-                        self.usage.output_tokens = count(chat, &question).min(self.completion.max_tokens);
-                        self.send(Piece::Words(question), out);
-                        self.finish(false, out);
+                        self.send_question(&question, chat, out);
                         return None;
                     }
                     Step::Call(calls) => {
@@ -148,6 +138,15 @@ impl Reply {
             }
         }
         None
+    }
+
+    /// Sends as many of its words as the token limit allows, and finishes.
+    fn send_question(&mut self, question: &str, chat: &Chat, out: &mut Vec<Item<Text>>) {
+        let ends = question.match_indices(' ').map(|(at, _)| at).chain([question.len()]);
+        let end = ends.rev().find(|end| count(chat, &question[..*end]) <= self.completion.max_tokens).unwrap_or(0);
+        self.usage.output_tokens = count(chat, &question[..end]);
+        self.send(Piece::Words(question[..end].into()), out);
+        self.finish(end < question.len(), out);
     }
 
     /// Sends at most `allowance` tokens of arguments, and finishes.

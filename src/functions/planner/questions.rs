@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::functions::field::{Field, Kind};
 use crate::functions::profile::Profile;
-use crate::functions::reading::words::{joined, split_name};
+use crate::functions::reading::words::{Word, has_phrase, joined, shares_stem, split_name};
 
 const MAX_LISTED_CHOICES: usize = 6;
 
@@ -49,4 +49,31 @@ fn plain(value: &Value) -> String {
         Value::Object(fields) => fields.values().map(plain).collect::<Vec<_>>().join(" "),
         other => other.to_string(),
     }
+}
+
+/// The field that a question asks for.
+pub fn asked_field(question: &[Word], profile: &Profile) -> Option<usize> {
+    // "To track the order, what is the postcode?" does not ask for the order.
+    let question = &question
+        [question.iter().position(|word| word.is("what what's which how when where who shall should")).unwrap_or(0)..];
+    let score = |field: &Field| {
+        let names = [&field.label[..], &split_name(&field.spoken_name())].concat();
+        let usual = match field.kind {
+            Kind::Date => "when, day",
+            Kind::Time | Kind::DateTime => "when, time",
+            Kind::Number => "how many, how much, how long",
+            Kind::Place | Kind::Address => "where",
+            Kind::Person => "who",
+            _ => "",
+        };
+        let named = question
+            .iter()
+            .filter(|word| shares_stem(&names, word) && (word.is_content() || word.is("from to in out")));
+        2 * named.count() + usize::from(has_phrase(question, usual))
+    };
+    let scores = profile.fields.iter().map(score).enumerate().rev();
+    scores
+        .filter(|(_, score)| *score > 0 && !has_phrase(question, "shall i, anything else"))
+        .max_by_key(|(_, score)| *score)
+        .map(|(place, _)| place)
 }

@@ -1,177 +1,243 @@
-//! Which functions a caller has asked for, and not yet had.
+//! Which functions the caller's last turn asks for, or carries on asking for.
+//!
+//! Each is scored by how like its declaration the caller's words are, and by how many of the values in them it has a
+//! use for. Turns since the last call count too, the older the less.
 
+use std::ops::Range;
+
+use super::context::{Context, Scope};
 use super::filling::Filling;
-use super::questions::lead;
-use crate::functions::field::Kind;
-use crate::functions::manner;
-use crate::functions::profile::{Evidence, Profile};
-use crate::functions::reading::words::{Word, has_phrase, sentences, shares_stem};
-use crate::functions::record::{Record, Speaker};
+use super::intent::{Intent, Matcher};
+use super::questions::{asked_field, lead};
+use crate::functions::profile::Profile;
+use crate::functions::reading::small;
+use crate::functions::record::Speaker;
+use crate::functions::{MAX_CALLS, manner};
 
-/// The thinker's probability for a function's topic that is enough by itself.
-const ON_TOPIC: f32 = 0.35;
-/// Words this telling need no second opinion from the thinker.
-pub const CLEAR: f32 = 1.5;
-const MAX_OPEN: usize = 8;
-/// Requests in turns before these are forgotten.
-const MAX_TURNS: usize = 48;
+// These weights were fitted on typed dialogues in twenty domains.
+const VALUES: f32 = 1.0;
+const COMPLETE_READ: f32 = 0.5;
+const COMPLETE_ACT: f32 = 0.65;
+/// For a drastic act whose verb the caller has not used.
+const UNNAMED: f32 = 0.8;
+const MISSING: f32 = 0.1;
+/// For the function that the assistant has been asking about, or has just called.
+const CONTINUES: f32 = 1.0;
+/// What is left of a turn's weight after each later one.
+const DECAY: f32 = 0.8;
+/// What is left of the weight of a turn that got a call to another function.
+const SERVED: f32 = 0.7;
+/// The score of a request.
+const ENOUGH: f32 = 2.0;
+/// The least intent of an act that was never spoken of.
+const LEAST_FOR_ACT: f32 = 0.6;
+/// With a score below this, an act is read back first.
+const SURE: f32 = 2.4;
+/// The intent of a turn that asks for something by its words alone.
+const CLEAR: f32 = 1.5;
+/// By how much each part of a turn must prefer its own function, for there to be two requests.
+const APART: f32 = 0.8;
+/// The least intent of each such part.
+const LEAST_APART: f32 = 1.2;
+/// Turns before these are not weighed.
+const MAX_TURNS: usize = 24;
+/// With more functions than this, each is matched by its description alone.
+const MANY: usize = 16;
+const MAX_CUTS: usize = 4;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Request {
     pub tool: usize,
-    /// The turns in which it was first and last asked for.
-    pub start: usize,
-    pub last: usize,
-    pub strength: f32,
-    /// The caller has held it back, or never quite asked for it.
+    pub scope: Scope,
+    /// The caller has held it back, or has given its values and never quite asked for it.
     pub needs_yes: bool,
 }
 
-pub struct Requests<'a> {
-    record: &'a Record,
-    profiles: &'a [Profile<'a>],
-    /// The latest first.
-    pub open: Vec<Request>,
+struct Ranked {
+    request: Request,
+    score: f32,
+    /// In the last turn.
+    intent: Intent,
+    /// The last turn has to do with it.
+    is_touched: bool,
+    is_wanted: bool,
 }
 
-impl<'a> Requests<'a> {
-    /// `topics` are for the caller's last turn, and may be empty.
-    pub fn find(record: &'a Record, profiles: &'a [Profile<'a>], topics: &[f32]) -> Self {
-        let (mut requests, mut said) = (Self { record, profiles, open: Vec::new() }, 0);
-        for (place, turn) in record.turns.iter().enumerate().skip(record.turns.len().saturating_sub(MAX_TURNS)) {
-            match (turn.speaker, &turn.call) {
-                (Speaker::Caller, _) => {
-                    requests.take_turn(place, if Some(place) == record.last_said() { topics } else { &[] });
-                    said = place;
-                }
-                (Speaker::Assistant, _) => {
-                    let asked = profiles
-                        .iter()
-                        .position(|profile| turn.text.source.trim_start().starts_with(&format!("{},", lead(profile))));
-                    if let Some(tool) =
-                        asked.filter(|tool| requests.open.first().is_none_or(|first| first.tool != *tool))
-                    {
-                        requests.open.retain(|other| other.start != said);
-                        requests.add(Request { tool, start: said, last: said, strength: CLEAR, needs_yes: false });
-                    }
-                }
-                (_, Some(call)) => requests.open.retain(|own| profiles[own.tool].tool.name != call.name),
-                _ => {}
-            }
-        }
-        requests
+pub struct Ranker<'a> {
+    cx: Context<'a>,
+    profiles: &'a [Profile<'a>],
+    callable: &'a [usize],
+    matchers: Vec<Matcher<'a>>,
+    /// The function that the assistant's questions are about, and the turn of the first.
+    pending: Option<(usize, usize)>,
+}
+
+impl<'a> Ranker<'a> {
+    pub fn new(cx: Context<'a>, profiles: &'a [Profile<'a>], callable: &'a [usize]) -> Self {
+        let leads = Vec::from_iter(profiles.iter().map(|profile| format!("{},", lead(profile))));
+        let asked = (cx.turn.saturating_sub(MAX_TURNS)..cx.turn).rev().find_map(|turn| {
+            let is_asked = |lead: &String| cx.text(turn).source.trim_start().starts_with(lead);
+            Some((
+                leads.iter().position(is_asked).filter(|_| cx.record.turns[turn].speaker == Speaker::Assistant)?,
+                turn,
+            ))
+        });
+        let is_open =
+            |&(tool, turn): &(usize, usize)| cx.calls(turn..cx.turn).all(|call| call.name != profiles[tool].tool.name);
+        let matchers = profiles.iter().map(|profile| Matcher::new(cx, profile, profiles.len() > MANY)).collect();
+        Self { cx, profiles, callable, matchers, pending: asked.filter(is_open) }
     }
 
-    fn add(&mut self, mut request: Request) {
-        let earlier = self.open.iter().position(|own| own.tool == request.tool).map(|at| self.open.remove(at));
-        request.start = earlier.map_or(request.start, |earlier| earlier.start);
-        self.open.insert(0, request);
-        self.open.truncate(MAX_OPEN);
+    /// Those that have not been called since the last turn.
+    pub fn due(&self) -> Vec<Request> {
+        let words = self.cx.words();
+        let is_called = |tool: usize| self.cx.new_calls().any(|call| call.name == self.profiles[tool].tool.name);
+        let whole = manner::retraction(words).unwrap_or(0)..words.len();
+        let ranked = self.ranked(whole.clone());
+        let mut due = self.in_two_parts(&whole).unwrap_or_else(|| {
+            // Words that are about one function do not ask for the next best.
+            let mut touched = ranked.into_iter().filter(|own| own.is_touched);
+            let first = touched.next().filter(|own| own.is_wanted);
+            let mut wanted = touched.filter(|own| own.is_wanted);
+            // An act may have been waiting for what a look-up has now found.
+            let has_looked = first.as_ref().is_some_and(|own| is_called(own.request.tool) && self.reads(own));
+            let then = wanted
+                .find(|own| has_looked && !self.reads(own) && own.intent.has_verb && own.intent.strength >= CLEAR);
+            first.into_iter().chain(then).collect()
+        });
+        due.retain(|own| !is_called(own.request.tool) && (self.reads(own) || !manner::holds_back(words)));
+        due.into_iter().flat_map(|own| self.repeated(own.request, 0)).take(MAX_CALLS).collect()
     }
 
-    fn take_turn(&mut self, turn: usize, topics: &[f32]) {
-        let words = &self.record.turns[turn].text.words;
-        let fillings: Vec<Filling> =
-            self.profiles.iter().map(|profile| Filling::of_turn(self.record, profile, turn)).collect();
-        let current = self.open.first().map(|open| open.tool).filter(|_| self.record.question_before(turn).is_some());
-        // An answer asks for nothing else just by the words that it shares with the question.
-        let answered = current.filter(|&tool| fillings[tool].has_from(turn) && !manner::asks_to_know(words));
-        let mut found: Vec<Request> = Vec::new();
-        let clauses = manner::clauses(words);
-        for (index, clause) in clauses.iter().map(|clause| &words[clause.clone()]).chain([&words[..]]).enumerate() {
-            let is_whole = index == clauses.len();
-            if manner::holds_back(clause) && !is_whole {
-                found.iter_mut().chain(&mut self.open).for_each(|own| own.needs_yes = true);
-                found.retain(|own| self.profiles[own.tool].only_reads);
-            }
-            if manner::holds_back(clause)
-                || manner::is_thanks(clause)
-                || (is_whole && found.iter().any(|own| own.strength >= CLEAR))
-            {
-                continue;
-            }
-            let mut best: Option<(usize, f32)> = None;
-            for (tool, profile) in self.profiles.iter().enumerate() {
-                let is_expected =
-                    |word: &Word| answered.is_some_and(|open| open != tool && self.profiles[open].knows(word));
-                let evidence = profile.weigh(clause, |word| !is_expected(word));
-                if evidence.is_refused {
-                    self.open.iter_mut().filter(|own| own.tool == tool).for_each(|own| own.needs_yes = true);
-                    found.retain(|own| own.tool != tool);
-                    continue;
-                }
-                let topic = topics.get(tool).filter(|_| is_whole).map_or(0.0, |chance| (chance / ON_TOPIC).min(1.2));
-                let is_aside =
-                    answered.is_some_and(|open| open != tool) && !evidence.has_verb && !manner::is_request(clause);
-                let strength = self.strength(profile, clause, evidence, topic, &fillings[tool], turn);
-                if strength >= 1.0
-                    && !is_aside
-                    && (is_whole || evidence.strength >= 1.0)
-                    && best.is_none_or(|(_, other)| strength > other)
-                {
-                    best = Some((tool, strength));
-                }
-            }
-            if let Some((tool, strength)) = best {
-                found.retain(|own| own.tool != tool && !is_whole);
-                found.push(Request { tool, start: turn, last: turn, strength, needs_yes: false });
-            }
-        }
-        // Beside a clear request, a passing word asks for nothing more.
-        let strongest = found.iter().map(|own| own.strength).fold(0.0, f32::max);
-        found.retain(|own| own.strength >= strongest.min(CLEAR));
-        found.into_iter().rev().for_each(|request| self.add(request));
+    /// For a reply that has to call something.
+    pub fn likeliest(&self) -> Option<Request> {
+        self.ranked(0..self.cx.words().len()).into_iter().next().map(|own| own.request)
     }
 
-    /// Adds to the words' evidence the values that came with them, and asks whether they are put as a request at all.
-    fn strength(
-        &self,
-        profile: &Profile,
-        clause: &[Word],
-        evidence: Evidence,
-        topic: f32,
-        filling: &Filling,
-        turn: usize,
-    ) -> f32 {
-        let (asks, wants) = (manner::asks_to_know(clause), manner::is_request(clause));
-        let required = || profile.fields.iter().enumerate().filter(|(_, field)| field.is_required);
-        let given = required().filter(|(place, field)| filling.has(*place) && field.kind != Kind::Choice).count();
-        let is_complete = required().all(|(place, _)| filling.has(place));
-        let is_exact = given > 0
-            && is_complete
-            && required().all(|(_, field)| !matches!(field.kind, Kind::Place | Kind::Person | Kind::Number));
-        let is_order =
-            clause.get(manner::opening(clause)).is_some_and(|first| first.is_content() || first.is("get give"));
-        let strength = evidence.strength + topic + 0.4 * given.min(2) as f32;
-        if profile.only_reads {
-            let is_put = asks
-                || wants
-                || is_order
-                || evidence.has_verb
-                || given > 0
-                || self.record.turns[turn].text.source.contains('?');
-            let is_known = asks
-                && self.known(clause)
-                    > evidence.strength + if is_complete && evidence.strength >= 1.0 { 9.0 } else { 0.0 };
-            let strength = strength + 0.6 * f32::from(is_exact && asks) + 0.3 * f32::from(asks && strength >= 1.0);
-            return if is_put && !is_known && !has_phrase(clause, "what if, what happens") { strength } else { 0.0 };
+    fn reads(&self, ranked: &Ranked) -> bool {
+        self.profiles[ranked.request.tool].only_reads
+    }
+
+    /// The best first.
+    fn ranked(&self, focus: Range<usize>) -> Vec<Ranked> {
+        let mut all = Vec::from_iter(self.callable.iter().map(|tool| self.rank(*tool, focus.clone())));
+        all.sort_by(|a, b| b.score.total_cmp(&a.score));
+        all
+    }
+
+    /// The first of the caller's turns up to `turn` that no call has come after.
+    fn since_call(&self, turn: usize) -> usize {
+        let after = self.cx.record.turns[..turn].iter().rposition(|own| own.call.is_some()).map_or(0, |call| call + 1);
+        after.max(self.cx.turn.saturating_sub(MAX_TURNS)).min(turn)
+    }
+
+    /// The first turn after the last act, or the last call of this function.
+    fn since_act(&self, tool: usize) -> usize {
+        let is_over = |name: &str| {
+            self.profiles
+                .iter()
+                .enumerate()
+                .any(|(place, own)| own.tool.name == name && (place == tool || !own.only_reads))
+        };
+        let turns = &self.cx.record.turns[..self.cx.turn];
+        let last = turns.iter().rposition(|own| own.call.as_ref().is_some_and(|call| is_over(&call.name)));
+        last.map_or(0, |call| call + 1).max(self.cx.turn.saturating_sub(MAX_TURNS))
+    }
+
+    fn rank(&self, tool: usize, focus: Range<usize>) -> Ranked {
+        let (cx, profile, matcher) = (self.cx, &self.profiles[tool], &self.matchers[tool]);
+        let words = &cx.words()[focus.clone()];
+        let asked = self.pending.filter(|(own, _)| *own == tool).map(|(_, turn)| turn);
+        let scope = Scope { start: self.since_call(asked.map_or(cx.turn, |turn| turn.saturating_sub(1))), focus };
+        let filling = Filling::new(cx, profile, &scope);
+        let (mut strength, mut values, mut is_held, mut is_unnamed) = (0.0, 0.0, false, profile.is_drastic());
+        let mut intent = Intent::default();
+        // A look-up on the way does not end a request.
+        let remembered = Scope { start: self.since_act(tool).min(scope.start), ..scope.clone() };
+        for (turn, part) in cx.said(&remembered) {
+            let was_held = turn >= scope.start && (manner::holds_back(&cx.text(turn).words) || intent.is_refused);
+            let is_served = turn < cx.turn && cx.record.turns[turn + 1].call.is_some();
+            let share = if is_served { SERVED } else { 1.0 };
+            intent = matcher.intent(turn, part);
+            is_held = (is_held && !intent.has_verb) || was_held;
+            is_unnamed &= !intent.has_verb;
+            strength = (share * intent.strength).max(DECAY * strength);
+            values = share * filling.weight_of(turn) + DECAY * values;
         }
-        let is_put = evidence.has_verb
-            || evidence.is_ruled
-            || (profile.creates() && (wants || is_order))
-            || (evidence.strength >= 2.0 && wants);
-        if is_put && (!asks || evidence.is_ruled && !has_phrase(clause, "what if")) {
-            strength + f32::from(evidence.has_verb) * if evidence.strength >= 1.0 { 0.5 } else { 0.2 }
-        } else {
-            0.0
+        let gives = filling.weight_of(cx.turn) > 0.0;
+        let before = cx.record.turns[..cx.turn].iter().rposition(|own| own.speaker == Speaker::Caller).unwrap_or(0);
+        let is_fresh = cx.calls(before..cx.turn).any(|call| call.name == profile.tool.name);
+        let follows_up = is_fresh && gives && manner::follows_up(words);
+        let is_yes = manner::is_yes(words) && scope.start < cx.turn && !is_fresh;
+        let is_answer =
+            cx.record.question_before(cx.turn).is_some_and(|question| asked_field(question, profile).is_some())
+                && manner::is_reply(words);
+        // A correction that was not understood must not be passed over in silence.
+        let is_unread =
+            manner::corrects(words) && (0..words.len()).any(|at| small(words, at).is_some() && !words[at].is("one"));
+        let continues = follows_up || (asked.is_some() && (gives || is_yes || is_answer || is_unread));
+
+        let missing = filling.missing(profile).count();
+        let score = strength + VALUES * values - UNNAMED * f32::from(is_unnamed)
+            + CONTINUES * f32::from(continues && (gives || is_yes))
+            + match missing {
+                0 if profile.only_reads => COMPLETE_READ,
+                0 => COMPLETE_ACT,
+                _ => -MISSING * missing.min(3) as f32,
+            };
+        let is_meant = continues || profile.only_reads || strength + (values - 1.5).max(0.0) >= LEAST_FOR_ACT;
+        let is_leaving =
+            manner::holds_back(cx.words()) || manner::declines(cx.words()) || manner::retraction(cx.words()).is_some();
+        let is_put = manner::clauses(words)
+            .into_iter()
+            .any(|own| manner::asks_to_know(&words[own.clone()]) || manner::is_request(&words[own]));
+        // "Yes, book it" just after the booking asks for no second one.
+        let is_touched = continues
+            || gives
+            || is_yes
+            || intent.is_refused
+            || (intent.strength >= CLEAR && (profile.only_reads || !is_fresh));
+        let is_wanted = (score >= ENOUGH || continues)
+            && is_meant
+            && is_touched
+            && (!is_leaving || (continues && gives) || ((is_put || intent.has_verb) && intent.strength >= CLEAR))
+            && !intent.is_refused
+            && (continues || !manner::is_thanks(words) || intent.strength >= CLEAR)
+            && ((missing == 0 && values >= 0.7) || continues || !matcher.is_answered_already());
+        Ranked {
+            request: Request { tool, scope, needs_yes: is_held || score < SURE },
+            score,
+            intent,
+            is_touched,
+            is_wanted,
         }
     }
 
-    /// How many of a question's words stand together in a fact that the instructions give.
-    fn known(&self, question: &[Word]) -> f32 {
-        let is_fact = |words: &&[Word]| !has_phrase(words, "you, your, caller, callers, call, help, today is");
-        let shared =
-            |fact: &[Word]| question.iter().filter(|word| word.is_content() && shares_stem(fact, word)).count();
-        sentences(&self.record.instructions().words).filter(is_fact).map(shared).max().unwrap_or(0) as f32
+    /// If the turn asks for one thing, and then for another.
+    fn in_two_parts(&self, whole: &Range<usize>) -> Option<Vec<Ranked>> {
+        let words = self.cx.words();
+        let is_cut = |at: &usize| *at > whole.start && words[*at].is("and also then plus");
+        let cuts = manner::clauses(words).into_iter().map(|clause| clause.start).filter(is_cut).take(MAX_CUTS);
+        let pairs = cuts.filter_map(|cut| {
+            let [mut first, mut second] = [whole.start..cut, cut..whole.end].map(|focus| self.ranked(focus));
+            let prefers = |own: &[Ranked], other: &[Ranked]| {
+                let rival =
+                    own.iter().find(|rival| Some(rival.request.tool) == other.first().map(|best| best.request.tool));
+                own.first().zip(rival).is_some_and(|(best, rival)| {
+                    best.is_wanted && best.intent.strength >= LEAST_APART && best.score - rival.score >= APART
+                })
+            };
+            (prefers(&first, &second) && prefers(&second, &first)).then(|| vec![first.remove(0), second.remove(0)])
+        });
+        pairs.max_by(|a, b| (a[0].score + a[1].score).total_cmp(&(b[0].score + b[1].score)))
+    }
+
+    /// Once for each of several values, as in "Paris and Rome".
+    fn repeated(&self, request: Request, depth: usize) -> Vec<Request> {
+        let Range { start, end } = request.scope.focus;
+        let cut = Filling::new(self.cx, &self.profiles[request.tool], &request.scope).cut.filter(|_| depth < MAX_CUTS);
+        let Some(cut) = cut else { return vec![request] };
+        let part = |focus| Request { scope: Scope { focus, ..request.scope }, ..request };
+        [start..cut, cut..end].into_iter().flat_map(|focus| self.repeated(part(focus), depth + 1)).collect()
     }
 }

@@ -1,9 +1,13 @@
-//! Whole dialogues, with a thinker that knows no topic and drafts only nonsense.
+//! Whole dialogues, with the default sentence encoder, and a thinker that drafts only nonsense.
+
+use std::sync::LazyLock;
 
 use serde_json::json;
 
 use super::*;
-use crate::functions::Call;
+use crate::config::Config;
+use crate::functions::{Call, WordsAlone, ground};
+use crate::models::bert;
 
 const INSTRUCTIONS: &str = "You are Robin at the Harbour Inn. Today is Monday, March 1, 2027. Our phone number is \
     503-555-0142. The pool is open from 7 AM. Call transfer_call with the desk repairs if something is broken or leaking.";
@@ -33,6 +37,11 @@ fn tools() -> Tools {
 
 /// What follows each of the caller's turns, which have bars between them.
 fn play(script: &str) -> Vec<String> {
+    static ENCODER: LazyLock<Arc<dyn Similarity>> = LazyLock::new(|| bert::similarity(&Config::default()).unwrap());
+    play_with(&ENCODER, script)
+}
+
+fn play_with(similarity: &Arc<dyn Similarity>, script: &str) -> Vec<String> {
     let mut history = vec![(Speaker::Instructions, INSTRUCTIONS.to_owned(), None)];
     let mut answer = |words: &str| {
         history.push((Speaker::Caller, words.into(), None));
@@ -41,10 +50,9 @@ fn play(script: &str) -> Vec<String> {
             let record = Record::new(
                 history.iter().map(|(speaker, text, call)| (*speaker, text.as_str(), Option::as_ref(call))),
             );
-            let mut planner = Planner::new(record, tools());
+            let mut planner = Planner::new(record, tools(), Arc::clone(similarity));
             let said = loop {
                 match planner.next() {
-                    Step::FindTopic(_) => planner.take_topics(vec![0.0; 7]),
                     Step::Draft(tool, _) => {
                         let names = tool.parameters["properties"].as_object().unwrap().keys();
                         planner.take_draft(
@@ -115,6 +123,14 @@ fn the_last_turn_gets_the_right_calls_or_rightly_none() {
             "find_booking{email:ada@example.com} cancel_booking{booking_id:HB-7001}",
         ),
         ("The tap is broken and leaking.", "transfer_call{desk:repairs}"),
+        ("Is it going to rain in Bergen?", "get_weather{city:Bergen}"),
+        ("I need a cab from York to Hull.", "order_taxi{from_city:York,to_city:Hull}"),
+        (
+            "What's the weather in Oslo, and are there any tables on March ninth?",
+            "get_weather{city:Oslo} find_tables{date:2027-03-09}",
+        ),
+        ("Cancel HB-7002 and HB-7003.", "cancel_booking{booking_id:HB-7002} cancel_booking{booking_id:HB-7003}"),
+        ("Cancel booking HB-7002. | Yes, cancel it.", ""),
         ("Don't cancel booking HB-7002.", ""),
         ("Cancel my booking. | It's HB-7002, but not yet.", ""),
         ("Cancel my booking. | I don't have the number.", ""),
@@ -127,9 +143,24 @@ fn the_last_turn_gets_the_right_calls_or_rightly_none() {
 }
 
 #[test]
+fn with_no_encoder_a_request_in_the_functions_own_words_is_called() {
+    let said = play_with(
+        &(Arc::new(WordsAlone) as _),
+        "Good evening! | What's the weather in Oslo? | Cancel booking HB-7002.",
+    );
+    assert_eq!(said, ["", "get_weather{city:Oslo}", "cancel_booking{booking_id:HB-7002}"]);
+}
+
+#[test]
+fn the_end_of_a_number_can_be_corrected() {
+    let script = "Book a table for two on March ninth at 7 pm. I'm Ada Quill, on 415-555-0132. | Sorry, the last four are 0123. | Yes.";
+    assert!(play(script)[2].ends_with("phone:4155550123}"), "{:?}", play(script));
+}
+
+#[test]
 fn no_jumble_of_words_and_marks_panics() {
     let parts: Vec<&str> = "book cancel weather taxi at dot @ . , - / : ' é ß İ 中 the of to and not my name is A B 0 9 31 2027 \
-        99999999999999999999999 one twenty hundred million double oh half past quarter pm March first th Street in weeks $ \" ?"
+        99999999999999999999999 one twenty hundred million double oh half past quarter pm March first th Street in weeks $ \" ? ( ) never mind sorry last month HB-7001 from ;"
         .split(' ')
         .collect();
     let mut random = fastrand::Rng::with_seed(7);
@@ -140,7 +171,7 @@ fn no_jumble_of_words_and_marks_panics() {
                 .collect()
         };
         let (turns, tools) = ([turn(), turn()], tools());
-        assert_eq!(play(&turns.join(" | ")).len(), 2);
+        assert_eq!(play_with(&(Arc::new(WordsAlone) as _), &turns.join(" | ")).len(), 2);
         let record = Record::new([(Speaker::Caller, turns[0].as_str(), None)]);
         for tool in tools.declared.iter() {
             let draft =

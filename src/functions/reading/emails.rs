@@ -7,7 +7,7 @@ use super::words::{Word, is_at};
 
 const MARKS: [(&str, &str); 4] = [("dot period", "."), ("underscore", "_"), ("dash hyphen minus", "-"), ("plus", "+")];
 /// What is said just before an address.
-const LEAD_INS: &str = "is it's its was be to email mail address use at that's me and or for under on with of yes no \
+const LEAD_INS: &str = "email's address's i'm she's he's is it's its was be to email mail address use at that's me and or for under on with of yes no \
     not sorry actually sure okay ok try it spelled";
 const MAX_WORDS: usize = 64;
 
@@ -33,7 +33,9 @@ pub fn email(words: &[Word], at: usize) -> Option<(String, Range<usize>)> {
         let (word, next) = (&words[place], &words[place + 1]);
         let is_linked = next.is_joined && !next.gap.contains([':', '"', ',', '=', '/']);
         let is_short = word.is_letter() || small(words, place).is_some();
-        let is_said = is_short || mark(next).is_some() || (!word.is(LEAD_INS) && next.gap.is_empty());
+        let is_said = is_short
+            || mark(next).or(mark(word)).is_some()
+            || (!word.is(LEAD_INS) && word.is_content() && next.gap.is_empty());
         place + 1 == at || is_linked || if is_written { word.is_letter() && next.is_letter() } else { is_said }
     });
     let start = start.last()?;

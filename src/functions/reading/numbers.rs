@@ -8,18 +8,19 @@ const TENS: &str = "twenty thirty forty fifty sixty seventy eighty ninety";
 const ORDINALS: &str = "first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth thirteenth \
     fourteenth fifteenth sixteenth seventeenth eighteenth nineteenth twentieth";
 const SCALES: [(&str, f64); 4] = [("dozen", 12.0), ("hundred", 1e2), ("thousand", 1e3), ("million", 1e6)];
-const SECONDS: [(&str, f64); 5] = [
+const SECONDS: [(&str, f64); 8] = [
     ("second seconds sec secs", 1.0),
     ("minute minutes min mins", 60.0),
     ("hour hours hr hrs", 3600.0),
     ("day days night nights", 86_400.0),
-    ("week weeks", 604_800.0),
+    ("week weeks week's", 604_800.0),
+    ("fortnight", 1_209_600.0),
+    ("month months month's", 30.0 * 86_400.0),
+    ("year years year's", 360.0 * 86_400.0),
 ];
+const ALPHABET: &str = "alpha alfa bravo charlie delta echo foxtrot golf india juliet juliett kilo lima mike oscar papa \
+    quebec romeo sierra tango uniform victor whiskey whisky xray yankee zulu";
 const MAX_CODE_BYTES: usize = 64;
-
-pub fn place_in(list: &str, word: &Word) -> Option<u32> {
-    list.split(' ').position(|own| own == word.text).map(|place| place as u32)
-}
 
 /// 0 to 99.
 pub fn small(words: &[Word], at: usize) -> Option<(u32, usize)> {
@@ -27,8 +28,8 @@ pub fn small(words: &[Word], at: usize) -> Option<(u32, usize)> {
     if word.is_digits() {
         return word.text.parse().ok().filter(|_| word.text.len() <= 2).map(|value| (value, at + 1));
     }
-    let Some(tens) = place_in(TENS, word) else { return Some((place_in(UNITS, word)?, at + 1)) };
-    let unit = words.get(at + 1).filter(|next| next.runs_on()).and_then(|next| place_in(UNITS, next));
+    let Some(tens) = word.place_in(TENS) else { return Some((word.place_in(UNITS)?, at + 1)) };
+    let unit = words.get(at + 1).filter(|next| next.runs_on()).and_then(|next| next.place_in(UNITS));
     Some(
         unit.filter(|unit| (1..10).contains(unit))
             .map_or((20 + 10 * tens, at + 1), |unit| (20 + 10 * tens + unit, at + 2)),
@@ -38,8 +39,8 @@ pub fn small(words: &[Word], at: usize) -> Option<(u32, usize)> {
 /// "ninth", "twenty-first" or "9th".
 pub fn ordinal(words: &[Word], at: usize) -> Option<(u32, usize)> {
     let word = words.get(at)?;
-    let lone = |at: usize| place_in(ORDINALS, words.get(at)?).map(|place| place + 1);
-    match place_in(TENS, word) {
+    let lone = |at: usize| words.get(at)?.place_in(ORDINALS).map(|place| place + 1);
+    match word.place_in(TENS) {
         Some(tens) => Some((20 + 10 * tens + lone(at + 1).filter(|unit| *unit < 10)?, at + 2)),
         None if word.is_digits() && is_at(words, at + 1, "st nd rd th") && words[at + 1].is_joined => {
             Some((word.text.parse().ok()?, at + 2))
@@ -53,6 +54,7 @@ pub fn cardinal(words: &[Word], at: usize) -> Option<(f64, usize)> {
     let scale = |at: usize| SCALES.iter().find(|(name, _)| is_at(words, at, name)).map(|(_, scale)| *scale);
     let (mut part, mut end) = match words.get(at)? {
         word if word.is_digits() => written(words, at)?,
+        word if word.text == "couple" && is_at(words, at + 1, "of") => return Some((2.0, at + 2)),
         word if word.text == "a" && scale(at + 1).is_some() => (1.0, at + 1),
         _ => small(words, at).map(|(value, end)| (value.into(), end))?,
     };
@@ -139,6 +141,15 @@ pub fn code(words: &[Word], at: usize) -> Option<(String, usize)> {
     text.contains(|letter: char| letter.is_ascii_digit()).then(|| (text.trim_end_matches('-').into(), end))
 }
 
+/// A code with no space in it, which [`code`] may have run together with its neighbours.
+pub fn written_code(words: &[Word], at: usize) -> Option<(String, usize)> {
+    let is_linked = |word: &&Word| word.is_joined && ["", "-"].contains(&word.gap.as_str());
+    let end = at + 1 + words[at + 1..].iter().take_while(is_linked).count();
+    let is_telling =
+        |(code, _): &(String, usize)| (code.len() > 4 && end == at + 1) || code.contains(char::is_alphabetic);
+    code(&words[..end], at).filter(is_telling).filter(|_| !words[at].is_joined)
+}
+
 fn piece(words: &[Word], at: usize, is_first: bool) -> Option<(String, usize)> {
     let word = &words[at];
     let digit = |at: usize| if is_at(words, at, "oh") { Some((0, at + 1)) } else { small(words, at) };
@@ -151,16 +162,26 @@ fn piece(words: &[Word], at: usize, is_first: bool) -> Option<(String, usize)> {
             let (digit, end) = digit(at + 1)?;
             Some((digit.to_string().repeat(if word.text == "double" { 2 } else { 3 }), end))
         }
-        "oh" if is_first => None,
+        "oh" if is_first && !next.is_some_and(|next| next.runs_on() && small(words, at + 1).is_some()) => None,
         "hundred" if !is_first => {
             Some((if small(words, at + 1).is_some_and(|(n, _)| n > 9) { "" } else { "00" }.into(), at + 1))
         }
         "dash" | "hyphen" if !is_first => Some(("-".into(), at + 1)),
+        "a" if !is_first && word.is_capital && word.runs_on() => Some(("A".into(), at + 1)),
         "a" | "i" if !(touches || (word.is_capital && leads_on)) => None,
         _ if digit(at).is_some() => digit(at).map(|(digits, end)| (digits.to_string(), end)),
+        _ if word.is(ALPHABET)
+            && (word.is_capital || !is_first)
+            && (leads_on || !is_first || is_at(words, at + 1, ALPHABET)) =>
+        {
+            Some((word.text[..1].to_uppercase(), at + 1))
+        }
         _ if touches
             || word.is_letter()
-            || (word.is_acronym && word.text.len() <= 4 && leads_on && !word.is("id pin zip")) =>
+            || (word.is_acronym
+                && word.text.len() <= 4
+                && (leads_on || !is_first)
+                && !word.is("id pin zip sku ok")) =>
         {
             Some((word.text.to_uppercase(), at + 1))
         }

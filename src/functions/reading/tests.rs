@@ -5,7 +5,7 @@ fn read(kind: &str, text: &str) -> String {
     let shown =
         Text::read(text, NaiveDate::from_ymd_opt(2027, 3, 1).unwrap()).mentions.into_iter().filter_map(|mention| {
             Some(match (kind, mention.said) {
-                ("date", Said::Date(date)) => date.to_string(),
+                ("date", Said::Date(date)) | ("month", Said::Month(date)) => date.to_string(),
                 ("time", Said::Time(time)) if !time.is_doubtful => {
                     format!(
                         "{}:{:02}{}",
@@ -58,7 +58,19 @@ fn values_are_read_as_they_are_said_and_as_they_are_written() {
         ("name", "My name is Maria de Souza, and I am in New York on Friday.", "Maria de Souza; New York"),
         ("name", "my name is david chen thanks", "david chen"),
         ("name", "It's Tom Fisher, spelled F, I, S, C, H, E, R.", "Tom Fischer"),
-        ("address", "I live at forty two Elm Street, Springfield, and it is cold.", "42 Elm Street, Springfield"),
+        (
+            "address",
+            "I live at forty two Elm Street, Springfield, and it is cold.",
+            "42 Elm Street, Springfield; 42 Elm Street",
+        ),
+        ("address", "Twelve Kesswin Road, that's K, E, S, W, Y, N.", "12 Keswyn Road"),
+        (
+            "date",
+            "June 6 to 10, a week from today, or this past Sunday",
+            "2027-06-06; 2027-06-10; 2027-03-08; 2027-02-28",
+        ),
+        ("month", "last month, October, or May 2025", "2027-02-01; 2026-10-01; 2025-05-01"),
+        ("code", "Charlie Foxtrot eight three Whiskey Lima", "CF83WL"),
     ];
     let wrong = cases.iter().map(|(kind, text, wanted)| (text, read(kind, text), wanted));
     assert_eq!(wrong.filter(|(_, got, wanted)| got != *wanted).collect::<Vec<_>>(), []);

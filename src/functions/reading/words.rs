@@ -11,7 +11,8 @@ const FUNCTION_WORDS: &str = "a about actually after again all also am an and an
     might more much my need no not now of off oh ok okay on one only or our out over please really right she should so \
     some something sorry sure tell than thank thanks that that's the their them then there there's these they this those \
     to too uh um up us very want was we we'd we're well were what what's when where where's which who why will with \
-    would yeah yes you you're your";
+    would yeah yes you you're your he's hm hmm oops ugh pls she's they're we'll we've when's whats wheres who's won't \
+    yep nope wait she'll he'll they'll it'll you'll you've doesn't didn't haven't hasn't aren't couldn't wouldn't";
 const TITLES: &str = "dr mr mrs ms prof st";
 
 #[derive(Clone, Debug)]
@@ -28,12 +29,17 @@ pub struct Word {
     /// All its letters are capitals.
     pub is_acronym: bool,
     pub opens_sentence: bool,
+    is_content: bool,
 }
 
 impl Word {
     /// `list` has spaces between its words.
     pub fn is(&self, list: &str) -> bool {
-        list.split(' ').any(|own| own == self.text)
+        self.place_in(list).is_some()
+    }
+
+    pub fn place_in(&self, list: &str) -> Option<u32> {
+        place_in(list, &self.text)
     }
 
     pub fn is_digits(&self) -> bool {
@@ -45,13 +51,27 @@ impl Word {
     }
 
     pub fn is_content(&self) -> bool {
-        !self.is(FUNCTION_WORDS)
+        self.is_content
     }
 
     /// Nothing but a space or a hyphen stands before it.
     pub fn runs_on(&self) -> bool {
         self.gap.is_empty() || (self.is_joined && self.gap == "-")
     }
+}
+
+/// Most of the planner's time goes here, so it looks only where the first letter stands after a space.
+fn place_in(list: &str, word: &str) -> Option<u32> {
+    let start =
+        starts(list, word).find(|start| list.as_bytes().get(start + word.len()).is_none_or(|next| *next == b' '))?;
+    Some(list[..start].matches(' ').count() as u32)
+}
+
+/// Where a word of `list` begins with `word`.
+fn starts<'a>(list: &'a str, word: &'a str) -> impl Iterator<Item = usize> {
+    let (list, word) = (list.as_bytes(), word.as_bytes());
+    let candidates = memchr::memchr_iter(word.first().copied().unwrap_or(0), list);
+    candidates.filter(move |&at| (at == 0 || list[at - 1] == b' ') && list[at..].starts_with(word))
 }
 
 /// Whether there is a word at `at`, and it is in `list`.
@@ -66,7 +86,9 @@ pub fn has_phrase(words: &[Word], phrases: &str) -> bool {
 
 /// Where the first of the phrases that starts at `at` ends.
 pub fn phrase_at(words: &[Word], at: usize, phrases: &str) -> Option<usize> {
-    phrases.split(", ").find_map(|phrase| {
+    let opening =
+        starts(phrases, &words.get(at)?.text).filter(|start| *start == 0 || phrases[..*start].ends_with(", "));
+    opening.filter_map(|start| phrases[start..].split(',').next()).find_map(|phrase| {
         phrase.split(' ').try_fold(at, |next, part| words.get(next).filter(|word| word.text == part).map(|_| next + 1))
     })
 }
@@ -86,6 +108,7 @@ pub fn split(text: &str) -> Vec<Word> {
         let lower = text[bytes.clone()].to_lowercase().replace('’', "'");
         words.push(Word {
             stem: stem(&lower),
+            is_content: place_in(FUNCTION_WORDS, &lower).is_none(),
             text: lower,
             is_acronym: text[bytes.clone()].chars().all(char::is_uppercase),
             bytes,

@@ -15,7 +15,7 @@ use tokenizers::Tokenizer;
 
 use super::GenerationConfig;
 use crate::compute::TokenMask;
-use crate::functions::{Call, Grammars, Tool};
+use crate::functions::{Call, Grammars, Similarity, Tool, WordsAlone};
 use crate::models::embeddings::{Embeddings, Modality};
 use crate::models::files::read_json;
 use crate::models::hub::Checkpoint;
@@ -136,6 +136,8 @@ pub struct Chat {
     pub stops: Vec<u32>,
     pub vocabulary: u32,
     pub sampling: GenerationConfig,
+    /// For the planner, if that makes its calls.
+    pub similarity: Arc<dyn Similarity>,
     forced: Option<ForcedReply>,
 }
 
@@ -180,6 +182,7 @@ impl Chat {
             stops,
             vocabulary,
             sampling,
+            similarity: Arc::new(WordsAlone),
             forced,
         })
     }

@@ -5,6 +5,7 @@ use anyhow::{Result, ensure};
 use super::{Chat, Config, Llama};
 use crate::compute::Backend;
 use crate::models::architecture::{Architecture, Host, Part, Source};
+use crate::models::bert;
 use crate::models::files::Tensors;
 use crate::models::footprint::Footprint;
 
@@ -41,7 +42,9 @@ impl Architecture for Entry {
     }
 
     fn pull(_: Part, source: Source) -> Result<()> {
-        Chat::load(source.checkpoint, Config::from_json(source.json)?.vocabulary)?;
+        if Chat::load(source.checkpoint, Config::from_json(source.json)?.vocabulary)?.call_style.is_planned() {
+            bert::similarity(source.config)?;
+        }
         Tensors::open(source.checkpoint).map(drop)
     }
 

@@ -1,7 +1,7 @@
 //! Gives a window the quiet edges of a recording.
 //!
 //! Parakeet writes nothing at all for about one in five windows that are cut out of running speech. For those and for
-//! sentences that are trimmed closely, it often invents an end, such as "he said". With a little room noise on either
+//! short phrases that are trimmed closely, it often invents an end, such as "he said". With a little room noise on either
 //! side, it seldom does either.
 
 use crate::models::roles::TimedWord;

@@ -59,12 +59,13 @@ impl Transcription {
         let Utterance { ref samples, is_excerpt, needs_vad, .. } = self.utterance;
         while self.segment.end < samples.len() {
             // Margins take a part of a second.
-            self.segment = next_segment(samples, self.segment.end, WINDOW_S - 1);
+            self.segment = next_segment(samples, self.segment.end, WINDOW_S - usize::from(is_excerpt));
             let window = &samples[self.segment.clone()];
             if is_audible(window, needs_vad) {
+                // Longer sound is heard better as it is.
                 if is_excerpt {
                     self.margins = Margins::EXCERPT;
-                } else if !vocabulary.is_stand_in {
+                } else if samples.len() <= lead_in::LONGEST && !vocabulary.is_stand_in {
                     self.margins = Margins::missing_from(window);
                 }
                 return Some(frontend.compute(&self.margins.around(window)));

@@ -1,17 +1,10 @@
-//! The prompts by which the [planner](crate::functions::Planner) asks a thinker for a request's topic and for arguments.
+//! The prompt by which the [planner](crate::functions::Planner) asks a thinker for arguments.
 //! The thinker's own conversation sees only the calls' results.
 
 use super::{BREAK, CallStyle, Chat, Message, PromptError, Role};
 use crate::functions::Tool;
-use crate::text::{spaced, spaced_name};
+use crate::text::spaced;
 
-const TOPICS_BEFORE: [(&str, &str); 4] = [
-    ("Play Yesterday, please.", "music"),
-    ("What is the largest ocean?", "geography"),
-    ("Hi there!", "greeting"),
-    ("Who painted the Mona Lisa?", "art"),
-];
-const TOPICS_AFTER: [(&str, &str); 2] = [("Tell me a story.", "story"), ("That's great, thanks.", "thanks")];
 const CALLS: &str = r#"Function: send_message(to, text): Send a text message.
 Request: Tell Sam that I am late.
 Call: {"name": "send_message", "arguments": {"to": "Sam", "text": "I am late."}}
@@ -26,11 +19,6 @@ const LISTED: &str = "Answer the question with function calls and nothing else, 
 
 These are the tools:
 ";
-/// The words of a function's name that say nothing of its topic.
-const FILLERS: [&str; 24] = [
-    "a", "by", "check", "current", "do", "fetch", "find", "for", "from", "function", "get", "in", "info", "look",
-    "lookup", "my", "of", "query", "retrieve", "set", "the", "to", "tool", "up",
-];
 const MAX_DESCRIPTION_CHARS: usize = 200;
 
 pub struct FewShot {
@@ -40,25 +28,6 @@ pub struct FewShot {
 }
 
 impl Chat {
-    /// Asks for the topic of a request, which is on one line.
-    pub fn topic_few_shot(&self, request: &str, tools: &[Tool], budget: usize) -> Result<FewShot, PromptError> {
-        let example = |request: &str, topic: &str| format!(" {request}\nTopic: {topic}\n\nRequest:");
-        let mut examples = String::from("Request:");
-        examples.extend(TOPICS_BEFORE.map(|(request, topic)| example(request, topic)));
-        examples.extend(tools.iter().map(|tool| example(&purpose(tool), &topic(&tool.name).join(" "))));
-        examples.extend(TOPICS_AFTER.map(|(request, topic)| example(request, topic)));
-        self.few_shot(&examples, &format!(" {request}\nTopic:"), budget)
-    }
-
-    /// The tokens with which the tool's topic may be named.
-    pub fn topic_tokens(&self, tool: &Tool) -> Vec<u32> {
-        let first = |word: &String| self.encode(&format!(" {word}")).ok()?.first().copied();
-        let mut tokens: Vec<u32> = topic(&tool.name).iter().filter_map(first).collect();
-        tokens.sort_unstable();
-        tokens.dedup();
-        tokens
-    }
-
     /// Stops before the call that a request, which is on one line, asks for.
     pub fn call_few_shot(&self, request: &str, tool: &Tool, budget: usize) -> Result<FewShot, PromptError> {
         if self.call_style == CallStyle::Listed {
@@ -91,14 +60,6 @@ pub fn told(message: &Message) -> Option<String> {
     };
     let advice = if message.text.is_empty() { "" } else { "Answer me with this result." };
     Some(format!("Result of {} ({}): {}\n{advice}", call.name, plain(&call.arguments), plain(message.result())))
-}
-
-/// The words of a name in `snake_case` or `camelCase`, without fillers unless it has no others.
-fn topic(name: &str) -> Vec<String> {
-    let spaced = spaced_name(name).to_ascii_lowercase();
-    let words = spaced.split_whitespace().map(String::from);
-    let (fillers, telling): (Vec<_>, Vec<_>) = words.partition(|word| FILLERS.contains(&word.as_str()));
-    if telling.is_empty() { fillers } else { telling }
 }
 
 fn purpose(tool: &Tool) -> String {

@@ -96,7 +96,6 @@ fn tools_calls_and_results_cannot_write_control_tokens() {
             messages.push(Message::new(Role::User, text));
             let prompts = [
                 chat.prompt_with_tools(&messages, &tools, 2000).unwrap(),
-                chat.topic_few_shot(text, &tools, 2000).unwrap().tokens,
                 chat.call_few_shot(text, &tools[0], 2000).unwrap().tokens,
             ];
             prompts.map(|tokens| tokens.into_iter().filter(|&token| token <= 2).count())
