@@ -2,6 +2,7 @@
 
 mod codes;
 mod field;
+mod fragments;
 mod grammar;
 mod grounding;
 mod manner;

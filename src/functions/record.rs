@@ -3,12 +3,14 @@
 use chrono::{Local, NaiveDate};
 use serde_json::Value;
 
-use super::Call;
 use super::reading::words::{Word, has_phrase, sentences};
 use super::reading::{Mention, Said, Text, Time};
+use super::{Call, fragments};
 
 /// The most that is read of the instructions, and of the rest: more than a small context holds.
 const MAX_BYTES: usize = 64 << 10;
+/// Longer turns are not taken for parts of one.
+const MAX_JOINED_BYTES: usize = 400;
 const ENGLISH: &str = "the a an i i'd i'm my is it it's to for you please what what's yes and of can";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +40,13 @@ impl Record {
     pub fn new<'a>(messages: impl IntoIterator<Item = (Speaker, &'a str, Option<&'a Call>)>) -> Self {
         let mut said: Vec<(Speaker, String, Option<&Call>)> = vec![(Speaker::Instructions, String::new(), None)];
         for (speaker, text, call) in messages {
+            if let [.., before, last, between] = &said[..]
+                && [last.0, between.0, speaker] == [Speaker::Caller, Speaker::Assistant, Speaker::Caller]
+                && last.1.len() + text.len() <= MAX_JOINED_BYTES
+                && fragments::is_continued(&before.1, &last.1, &between.1, text)
+            {
+                said.pop();
+            }
             let last = if speaker == Speaker::Instructions { said.first_mut() } else { said.last_mut() };
             match last.filter(|last| last.0 == speaker && call.is_none()) {
                 Some((_, earlier, _)) => {

@@ -122,8 +122,8 @@ impl Reply {
                         self.usage.output_tokens = 0;
                         return Some(Need::Words(Vec::new()));
                     }
-                    Step::Ask(question) => {
-                        self.send_question(&question, chat, out);
+                    Step::Say(words) => {
+                        self.send_words(&words, chat, out);
                         return None;
                     }
                     Step::Call(calls) => {
@@ -141,12 +141,12 @@ impl Reply {
     }
 
     /// Sends as many of its words as the token limit allows, and finishes.
-    fn send_question(&mut self, question: &str, chat: &Chat, out: &mut Vec<Item<Text>>) {
-        let ends = question.match_indices(' ').map(|(at, _)| at).chain([question.len()]);
-        let end = ends.rev().find(|end| count(chat, &question[..*end]) <= self.completion.max_tokens).unwrap_or(0);
-        self.usage.output_tokens = count(chat, &question[..end]);
-        self.send(Piece::Words(question[..end].into()), out);
-        self.finish(end < question.len(), out);
+    fn send_words(&mut self, words: &str, chat: &Chat, out: &mut Vec<Item<Text>>) {
+        let ends = words.match_indices(' ').map(|(at, _)| at).chain([words.len()]);
+        let end = ends.rev().find(|end| count(chat, &words[..*end]) <= self.completion.max_tokens).unwrap_or(0);
+        self.usage.output_tokens = count(chat, &words[..end]);
+        self.send(Piece::Words(words[..end].into()), out);
+        self.finish(end < words.len(), out);
     }
 
     /// Sends at most `allowance` tokens of arguments, and finishes.

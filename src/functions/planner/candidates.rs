@@ -164,7 +164,9 @@ impl Setting<'_> {
             is_alone && has_phrase(before, "make it, make that, how about") && !self.has_kind(Kind::Number);
         let is_start = is_at(words, at.start.wrapping_sub(1), "from") && is_at(words, at.end, "to until till");
         let score = match () {
-            _ if !time.is_doubtful || is_offered || is_changed || is_start => 2.0,
+            _ if !time.is_doubtful || is_offered || is_changed || is_start || is_at(words, at.end, "works suits") => {
+                2.0
+            }
             _ if self.is_asked && is_alone && !(at.len() < words.len().min(3) && is_in_code(4)) => 0.0,
             _ => return None,
         };

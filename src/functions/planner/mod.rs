@@ -13,6 +13,7 @@ mod implied;
 mod intent;
 mod pursuit;
 mod questions;
+mod reports;
 mod requests;
 mod results;
 #[cfg(test)]
@@ -42,7 +43,8 @@ pub enum Step {
     /// The thinker is to write arguments for this tool from these words. The tool has only the fields that are empty.
     Draft(Box<Tool>, String),
     Call(Vec<(String, Value)>),
-    Ask(String),
+    /// A question, or a report of a result.
+    Say(String),
     /// It is to answer in its own words.
     Talk,
 }
@@ -76,17 +78,22 @@ impl Planner {
             let draft = self.drafts.iter().find(|(name, _)| *name == profile.tool.name).map(|(_, draft)| draft);
             match Pursuit::new(cx, profile, request, must_call).next(draft) {
                 Step::Call(more) => calls.extend(more),
-                Step::Ask(own) => question = question.or(Some(own)),
+                Step::Say(own) => question = question.or(Some(own)),
                 Step::Talk => {}
                 draft @ Step::Draft(..) => return draft,
             }
         }
         calls.dedup();
         calls.truncate(self.tools.max_calls());
-        // After a result, the thinker first has to tell of it.
-        match question.filter(|_| latest.is_none()) {
+        let report = || {
+            let [result] = &record.turns[cx.turn + 1..] else { return None };
+            let profile =
+                profiles.iter().find(|own| result.call.as_ref().is_some_and(|call| call.name == own.tool.name))?;
+            reports::report(&result.data, profile.only_reads).filter(|_| record.is_english())
+        };
+        match if latest.is_some() { report() } else { question } {
             _ if !calls.is_empty() => Step::Call(calls),
-            Some(question) => Step::Ask(question),
+            Some(words) => Step::Say(words),
             None => Step::Talk,
         }
     }

@@ -94,7 +94,9 @@ impl<'a> Pursuit<'a> {
     fn instead_of_calling(&self, arguments: &Value) -> Option<Step> {
         let (Self { cx, profile, request, .. }, words) = (self, self.cx.words());
         let (was_asked, gives) = (self.was_asked(), self.filling.weight_of(cx.turn) > 0.0);
-        let missing = profile.fields.iter().find(|field| field.is_required && arguments.get(field.name).is_none());
+        // Who it is for is asked last, since the rest may turn out not to be possible.
+        let empty = profile.fields.iter().filter(|field| field.is_required && arguments.get(field.name).is_none());
+        let missing = empty.min_by_key(|field| matches!(field.kind, Kind::Person | Kind::Phone | Kind::Email));
         let is_done = !profile.only_reads
             && !has_phrase(words, "again, another, one more")
             && cx
@@ -108,11 +110,11 @@ impl<'a> Pursuit<'a> {
         match missing {
             _ if self.must_call => None,
             _ if is_done || (was_asked && manner::pauses(words) && !gives && !is_ordered) => Some(Step::Talk),
-            Some(field) => Some(Step::Ask(questions::ask(profile, field, !was_asked))),
+            Some(field) => Some(Step::Say(questions::ask(profile, field, !was_asked))),
             None if (profile.needs_yes && !is_confirmed)
                 || (request.needs_yes && !profile.only_reads && !is_released) =>
             {
-                Some(Step::Ask(questions::read_back(profile, arguments)))
+                Some(Step::Say(questions::read_back(profile, arguments)))
             }
             None => None,
         }

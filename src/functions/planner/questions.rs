@@ -40,7 +40,7 @@ pub fn read_back(profile: &Profile, arguments: &Value) -> String {
     format!("{}, {details}{}shall I go ahead?", lead(profile), if details.is_empty() { "" } else { "; " })
 }
 
-fn plain(value: &Value) -> String {
+pub fn plain(value: &Value) -> String {
     match value {
         Value::String(text) if text.contains('@') => text.clone(),
         Value::String(text) => text.replace('_', " "),

@@ -17,6 +17,8 @@ use crate::functions::{MAX_CALLS, manner};
 // These weights were fitted on typed dialogues in twenty domains.
 const VALUES: f32 = 1.0;
 const COMPLETE_READ: f32 = 0.5;
+/// For a question that has all that a look-up needs.
+const ASKED: f32 = 0.4;
 const COMPLETE_ACT: f32 = 0.65;
 /// For a drastic act whose verb the caller has not used.
 const UNNAMED: f32 = 0.8;
@@ -26,7 +28,7 @@ const CONTINUES: f32 = 1.0;
 /// What is left of a turn's weight after each later one.
 const DECAY: f32 = 0.8;
 /// What is left of the weight of a turn that got a call to another function.
-const SERVED: f32 = 0.7;
+const SERVED: f32 = 0.6;
 /// The score of a request.
 const ENOUGH: f32 = 2.0;
 /// The least intent of an act that was never spoken of.
@@ -177,11 +179,12 @@ impl<'a> Ranker<'a> {
             manner::corrects(words) && (0..words.len()).any(|at| small(words, at).is_some() && !words[at].is("one"));
         let continues = follows_up || (asked.is_some() && (gives || is_yes || is_answer || is_unread));
 
+        let asks = manner::asks_to_know(words);
         let missing = filling.missing(profile).count();
         let score = strength + VALUES * values - UNNAMED * f32::from(is_unnamed)
-            + CONTINUES * f32::from(continues && (gives || is_yes))
+            + CONTINUES * f32::from(continues && (gives || is_yes) && (profile.only_reads || !asks))
             + match missing {
-                0 if profile.only_reads => COMPLETE_READ,
+                0 if profile.only_reads => COMPLETE_READ + ASKED * f32::from(asks && gives),
                 0 => COMPLETE_ACT,
                 _ => -MISSING * missing.min(3) as f32,
             };
@@ -197,7 +200,7 @@ impl<'a> Ranker<'a> {
             || is_yes
             || intent.is_refused
             || (intent.strength >= CLEAR && (profile.only_reads || !is_fresh));
-        let is_wanted = (score >= ENOUGH || continues)
+        let is_wanted = (score >= ENOUGH || continues || (intent.has_verb && intent.strength >= CLEAR))
             && is_meant
             && is_touched
             && (!is_leaving || (continues && gives) || ((is_put || intent.has_verb) && intent.strength >= CLEAR))

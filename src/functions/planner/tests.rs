@@ -60,7 +60,7 @@ fn play_with(similarity: &Arc<dyn Similarity>, script: &str) -> Vec<String> {
                             names.map(|name| (name.clone(), json!("Atlantis"))).collect(),
                         );
                     }
-                    Step::Ask(question) => break Some(question),
+                    Step::Say(question) => break Some(question),
                     Step::Talk => break Some(String::new()),
                     Step::Call(calls) => {
                         for (name, arguments) in calls {
@@ -80,7 +80,7 @@ fn play_with(similarity: &Arc<dyn Similarity>, script: &str) -> Vec<String> {
             assert!(made.len() < 9, "{made:?}");
             if let Some(said) = said {
                 history.push((Speaker::Assistant, if said.is_empty() { "I see.".into() } else { said.clone() }, None));
-                return made.join(" ") + &said;
+                return if made.is_empty() { said } else { made.join(" ") };
             }
         }
     };
@@ -96,7 +96,7 @@ fn a_booking_gathers_its_values_over_the_call_and_waits_for_a_yes() {
     );
     assert_eq!(
         said[..3],
-        ["To book the table, what is the full name?", "find_tables{date:2027-03-09}", "What is the full name?"]
+        ["To book the table, what is the date?", "find_tables{date:2027-03-09}", "What is the full name?"]
     );
     assert_eq!(said[3], "What is the phone number?");
     assert!(
@@ -155,6 +155,38 @@ fn with_no_encoder_a_request_in_the_functions_own_words_is_called() {
 fn the_end_of_a_number_can_be_corrected() {
     let script = "Book a table for two on March ninth at 7 pm. I'm Ada Quill, on 415-555-0132. | Sorry, the last four are 0123. | Yes.";
     assert!(play(script)[2].ends_with("phone:4155550123}"), "{:?}", play(script));
+}
+
+#[test]
+fn a_value_that_a_pause_has_cut_in_two_is_read_whole() {
+    let start = "Book a table for two on March ninth at 7 pm, under Ada Quill.";
+    for parts in [
+        "It is four one five | Five five five zero one three two.",
+        "Four one five, five | Four one five, five five five, zero one three two",
+    ] {
+        assert!(play(&format!("{start} | {parts}"))[2].contains("number is 4155550132;"), "{parts}");
+    }
+    assert_eq!(
+        play("Find my booking. | My email is A D. | A at example dot com.")[2],
+        "find_booking{email:ada@example.com}"
+    );
+}
+
+#[test]
+fn a_short_result_is_told_as_it_is() {
+    for (result, only_reads, told) in [
+        (json!({"times": ["10:30", "14:15"]}), true, Some("The times are 10:30 and 14:15.")),
+        (json!({"times": []}), true, Some("There are no times.")),
+        (json!({"ok": true, "confirmationCode": "K7"}), false, Some("That is done. The confirmation code is K7.")),
+        (json!({"status": "declined", "id": 4}), false, Some("The status is declined. The id is 4.")),
+        (json!({"error": "No such booking."}), false, Some("That did not work: No such booking.")),
+        (json!({"error_code": 7}), false, Some("The error code is 7.")),
+        (json!({"ok": false}), false, None),
+        (json!({"tables": [{"id": 1}]}), true, None),
+        (json!("Snow."), true, None),
+    ] {
+        assert_eq!(reports::report(&result, only_reads).as_deref(), told);
+    }
 }
 
 #[test]

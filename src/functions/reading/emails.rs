@@ -9,6 +9,9 @@ const MARKS: [(&str, &str); 4] = [("dot period", "."), ("underscore", "_"), ("da
 /// What is said just before an address.
 const LEAD_INS: &str = "email's address's i'm she's he's is it's its was be to email mail address use at that's me and or for under on with of yes no \
     not sorry actually sure okay ok try it spelled";
+const PROVIDERS: [&str; 5] = ["gmail", "hotmail", "icloud", "outlook", "yahoo"];
+/// These are one letter from one of those, and real.
+const OTHER_PROVIDERS: [&str; 4] = ["cloud", "email", "mail", "ymail"];
 const MAX_WORDS: usize = 64;
 
 fn mark(word: &Word) -> Option<&'static str> {
@@ -40,9 +43,21 @@ pub fn email(words: &[Word], at: usize) -> Option<(String, Range<usize>)> {
     });
     let start = start.last()?;
     let (name, domain) = (spell(&words[start..at], is_written), spell(&words[first..end], is_written));
+    let domain = if is_written { domain } else { as_provider(domain) };
     let is_domain =
         domain.rsplit_once('.').is_some_and(|(_, top)| top.len() > 1 && top.chars().all(char::is_alphabetic));
     (is_domain && (is_written || !words[at - 1].is(LEAD_INS))).then(|| (format!("{name}@{domain}"), start..end))
+}
+
+/// Hearing spells a provider's name by its sound: "yarhoo".
+fn as_provider(domain: String) -> String {
+    let Some((name, rest)) = domain.split_once('.').filter(|(name, _)| !OTHER_PROVIDERS.contains(name)) else {
+        return domain;
+    };
+    PROVIDERS
+        .iter()
+        .find(|own| strsim::levenshtein(own, name) == 1)
+        .map_or(domain.clone(), |own| format!("{own}.{rest}"))
 }
 
 fn spell(words: &[Word], is_written: bool) -> String {

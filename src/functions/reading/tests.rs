@@ -54,6 +54,11 @@ fn values_are_read_as_they_are_said_and_as_they_are_written() {
             "jo.walk_92@hotmail.co.uk",
         ),
         ("email", "Write to J.Walk_92@example.org. Or S-B-M at outlook.com.", "j.walk_92@example.org; sbm@outlook.com"),
+        (
+            "email",
+            "It is jo at hocmail dot com, or al at email dot com, or vi@gmall.com",
+            "jo@hotmail.com; al@email.com; vi@gmall.com",
+        ),
         ("email", "We open at nine. Look at the form.", ""),
         ("name", "My name is Maria de Souza, and I am in New York on Friday.", "Maria de Souza; New York"),
         ("name", "my name is david chen thanks", "david chen"),
