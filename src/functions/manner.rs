@@ -128,3 +128,13 @@ pub fn declines(words: &[Word]) -> bool {
     let phrases = "don't have, can't find, can't remember, can't decide, couldn't tell, no idea, no clue, not sure, bye, goodbye, that's all";
     has_phrase(words, phrases) || (0..words.len()).any(is_unknown)
 }
+
+/// The caller puts something off, takes it back or cannot go on with it.
+pub fn gives_up(words: &[Word]) -> bool {
+    holds_back(words) || declines(words) || retraction(words).is_some()
+}
+
+/// Some clause is a question or a request.
+pub fn is_put(words: &[Word]) -> bool {
+    clauses(words).into_iter().any(|own| asks_to_know(&words[own.clone()]) || is_request(&words[own]))
+}

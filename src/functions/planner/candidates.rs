@@ -260,7 +260,8 @@ impl Setting<'_> {
                 .filter_map(|back| at.start.checked_sub(back))
                 .any(|start| phrase_at(words, start, phrases) == Some(at.start))
         };
-        let is_introduced = follows("name is, name's, this is, i'm, i am, under, name of, name, she's, he's");
+        let is_introduced =
+            follows("name is, name is is, name's, this is, i'm, i am, under, name of, name, she's, he's");
         let is_own = !field.is_named("recipient to contact doctor provider employee");
         let is_alone = at.len() > 1
             || words.get(at.end).is_none_or(|next| {

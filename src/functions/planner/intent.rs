@@ -94,25 +94,24 @@ impl<'a> Matcher<'a> {
     }
 
     /// Whether the last turn is a question that a sentence of the instructions answers better than this function would.
-    pub fn is_answered_already(&self) -> bool {
-        let (instructions, words) = (self.cx.record.instructions(), self.cx.words());
-        let Some(part) = sentence_places(words, 0..words.len()).filter(|part| is_question(self.cx, part)).last() else {
+    /// If the caller `has_given` all its values, the question must be in that sentence's words and in none of its own.
+    pub fn is_answered_already(&self, has_given: bool) -> bool {
+        let (instructions, text) = (self.cx.record.instructions(), self.cx.text(self.cx.turn));
+        let is_question = |part: &Range<usize>| manner::asks_to_know(&text.words[part.clone()]);
+        let Some(part) = sentence_places(&text.words, 0..text.words.len()).filter(is_question).last() else {
             return false;
         };
-        let (question, own) = (&words[part.clone()], self.meaning(self.cx.turn, part.clone()));
-        let wording = self.profile.weigh(question).strength;
-        let mut facts = sentence_places(&instructions.words, 0..instructions.words.len()).take(MAX_FACTS);
-        facts.any(|fact| {
+        let wording = self.profile.weigh(&text.words[part.clone()]).strength;
+        let own = MEANING * self.meaning(self.cx.turn, part.clone()) + WORDING * wording;
+        let is_value = |at: &usize| has_given && text.mentions.iter().any(|mention| mention.words.contains(at));
+        let topic = Vec::from_iter(part.clone().filter(|at| !is_value(at)).map(|at| &text.words[at]));
+        sentence_places(&instructions.words, 0..instructions.words.len()).take(MAX_FACTS).any(|fact| {
             let stated = &instructions.words[fact.clone()];
-            let shared = question.iter().filter(|word| word.is_content() && shares_stem(stated, word)).count() as f32;
-            let meaning =
-                || self.cx.similarity.between(self.cx.text(self.cx.turn).quote(part.clone()), instructions.quote(fact));
-            !has_phrase(stated, "you, your, caller, callers, today is, never, ask")
-                && MEANING * meaning() + WORDING * shared > MEANING * own + WORDING * wording
+            let shared = topic.iter().filter(|word| word.is_content() && shares_stem(stated, word)).count();
+            let meaning = || self.cx.similarity.between(text.quote(part.clone()), instructions.quote(fact));
+            (!has_given || (shared > 0 && wording == 0.0))
+                && !has_phrase(stated, "you, your, caller, callers, today is, never, ask")
+                && MEANING * meaning() + WORDING * shared as f32 > own
         })
     }
-}
-
-fn is_question(cx: Context, part: &Range<usize>) -> bool {
-    manner::asks_to_know(&cx.words()[part.clone()])
 }

@@ -25,7 +25,7 @@ use serde_json::Value;
 
 use super::profile::Profile;
 use super::record::{Record, Speaker};
-use super::{Similarity, Tool, Tools};
+use super::{Similarity, Tool, Tools, manner};
 use context::Context;
 use pursuit::Pursuit;
 use requests::Ranker;
@@ -86,12 +86,18 @@ impl Planner {
         calls.dedup();
         calls.truncate(self.tools.max_calls());
         let report = || {
-            let [result] = &record.turns[cx.turn + 1..] else { return None };
+            // The caller may have gone on speaking before it was told.
+            let told = record.turns.iter().rposition(|turn| turn.speaker == Speaker::Assistant).unwrap_or(0);
+            let untold = Vec::from_iter(record.turns[told..].iter().filter(|turn| turn.call.is_some()));
+            let [result] = untold[..] else { return None };
+            if latest.is_none() && (manner::asks_to_know(cx.words())) {
+                return None;
+            }
             let profile =
                 profiles.iter().find(|own| result.call.as_ref().is_some_and(|call| call.name == own.tool.name))?;
             reports::report(&result.data, profile.only_reads).filter(|_| record.is_english())
         };
-        match if latest.is_some() { report() } else { question } {
+        match question.filter(|_| latest.is_none()).or_else(report) {
             _ if !calls.is_empty() => Step::Call(calls),
             Some(words) => Step::Say(words),
             None => Step::Talk,

@@ -31,6 +31,9 @@ const DECAY: f32 = 0.8;
 const SERVED: f32 = 0.6;
 /// The score of a request.
 const ENOUGH: f32 = 2.0;
+/// The weight of values that suggest a function is meant, as a date does, and that show it, as an identifier does.
+const TELLING: f32 = 0.7;
+const CONCLUSIVE: f32 = 0.8;
 /// The least intent of an act that was never spoken of.
 const LEAST_FOR_ACT: f32 = 0.6;
 /// With a score below this, an act is read back first.
@@ -63,6 +66,46 @@ struct Ranked {
     /// The last turn has to do with it.
     is_touched: bool,
     is_wanted: bool,
+}
+
+/// What the caller's recent turns add up to for a function.
+#[derive(Default)]
+struct Support {
+    /// In the last of them.
+    intent: Intent,
+    strength: f32,
+    values: f32,
+    is_held: bool,
+    /// Its verb has been used.
+    is_named: bool,
+}
+
+/// How the last turn joins on to what the assistant has just done about a function.
+struct Link {
+    gives: bool,
+    is_yes: bool,
+    was_called: bool,
+    continues: bool,
+}
+
+impl Link {
+    /// `is_pending` if the assistant has been asking about it.
+    fn new(cx: Context, profile: &Profile, scope: &Scope, filling: &Filling, is_pending: bool) -> Self {
+        let (words, earlier) = (&cx.words()[scope.focus.clone()], &cx.record.turns[..cx.turn]);
+        let before = earlier.iter().rposition(|own| own.speaker == Speaker::Caller).unwrap_or(0);
+        let was_called = cx.calls(before..cx.turn).any(|call| call.name == profile.tool.name);
+        let gives = filling.weight_of(cx.turn) > 0.0;
+        // The call may have been made at a pause, before the caller had finished.
+        let was_early = profile.only_reads && earlier.last().is_some_and(|last| last.call.is_some());
+        let follows_up = was_called && gives && (was_early || manner::follows_up(words));
+        let is_yes = manner::is_yes(words) && scope.start < cx.turn && !was_called;
+        let asked = cx.record.question_before(cx.turn).and_then(|question| asked_field(question, profile));
+        let is_answer = asked.is_some() && manner::is_reply(words);
+        // A correction that was not understood must not be passed over in silence.
+        let has_number = (0..words.len()).any(|at| small(words, at).is_some() && !words[at].is("one"));
+        let is_reply = gives || is_yes || is_answer || (has_number && manner::corrects(words));
+        Self { gives, is_yes, was_called, continues: follows_up || (is_pending && is_reply) }
+    }
 }
 
 pub struct Ranker<'a> {
@@ -147,66 +190,37 @@ impl<'a> Ranker<'a> {
     }
 
     fn rank(&self, tool: usize, focus: Range<usize>) -> Ranked {
-        let (cx, profile, matcher) = (self.cx, &self.profiles[tool], &self.matchers[tool]);
-        let words = &cx.words()[focus.clone()];
+        let (cx, profile, words) = (self.cx, &self.profiles[tool], &self.cx.words()[focus.clone()]);
         let asked = self.pending.filter(|(own, _)| *own == tool).map(|(_, turn)| turn);
         let scope = Scope { start: self.since_call(asked.map_or(cx.turn, |turn| turn.saturating_sub(1))), focus };
         let filling = Filling::new(cx, profile, &scope);
-        let (mut strength, mut values, mut is_held, mut is_unnamed) = (0.0, 0.0, false, profile.is_drastic());
-        let mut intent = Intent::default();
-        // A look-up on the way does not end a request.
-        let remembered = Scope { start: self.since_act(tool).min(scope.start), ..scope.clone() };
-        for (turn, part) in cx.said(&remembered) {
-            let was_held = turn >= scope.start && (manner::holds_back(&cx.text(turn).words) || intent.is_refused);
-            let is_served = turn < cx.turn && cx.record.turns[turn + 1].call.is_some();
-            let share = if is_served { SERVED } else { 1.0 };
-            intent = matcher.intent(turn, part);
-            is_held = (is_held && !intent.has_verb) || was_held;
-            is_unnamed &= !intent.has_verb;
-            strength = (share * intent.strength).max(DECAY * strength);
-            values = share * filling.weight_of(turn) + DECAY * values;
-        }
-        let gives = filling.weight_of(cx.turn) > 0.0;
-        let before = cx.record.turns[..cx.turn].iter().rposition(|own| own.speaker == Speaker::Caller).unwrap_or(0);
-        let is_fresh = cx.calls(before..cx.turn).any(|call| call.name == profile.tool.name);
-        let follows_up = is_fresh && gives && manner::follows_up(words);
-        let is_yes = manner::is_yes(words) && scope.start < cx.turn && !is_fresh;
-        let is_answer =
-            cx.record.question_before(cx.turn).is_some_and(|question| asked_field(question, profile).is_some())
-                && manner::is_reply(words);
-        // A correction that was not understood must not be passed over in silence.
-        let is_unread =
-            manner::corrects(words) && (0..words.len()).any(|at| small(words, at).is_some() && !words[at].is("one"));
-        let continues = follows_up || (asked.is_some() && (gives || is_yes || is_answer || is_unread));
+        let Support { intent, strength, values, is_held, is_named } = self.support(tool, &scope, &filling);
+        let link = Link::new(cx, profile, &scope, &filling, asked.is_some());
+        let (asks, missing) = (manner::asks_to_know(words), filling.missing(profile).count());
 
-        let asks = manner::asks_to_know(words);
-        let missing = filling.missing(profile).count();
-        let score = strength + VALUES * values - UNNAMED * f32::from(is_unnamed)
-            + CONTINUES * f32::from(continues && (gives || is_yes) && (profile.only_reads || !asks))
+        let score = strength + VALUES * values - UNNAMED * f32::from(profile.is_drastic() && !is_named)
+            + CONTINUES * f32::from(link.continues && (link.gives || link.is_yes) && (profile.only_reads || !asks))
             + match missing {
-                0 if profile.only_reads => COMPLETE_READ + ASKED * f32::from(asks && gives),
+                0 if profile.only_reads => COMPLETE_READ + ASKED * f32::from(asks && link.gives),
                 0 => COMPLETE_ACT,
                 _ => -MISSING * missing.min(3) as f32,
             };
-        let is_meant = continues || profile.only_reads || strength + (values - 1.5).max(0.0) >= LEAST_FOR_ACT;
-        let is_leaving =
-            manner::holds_back(cx.words()) || manner::declines(cx.words()) || manner::retraction(cx.words()).is_some();
-        let is_put = manner::clauses(words)
-            .into_iter()
-            .any(|own| manner::asks_to_know(&words[own.clone()]) || manner::is_request(&words[own]));
+        let is_clear = intent.strength >= CLEAR;
         // "Yes, book it" just after the booking asks for no second one.
-        let is_touched = continues
-            || gives
-            || is_yes
-            || intent.is_refused
-            || (intent.strength >= CLEAR && (profile.only_reads || !is_fresh));
-        let is_wanted = (score >= ENOUGH || continues || (intent.has_verb && intent.strength >= CLEAR))
-            && is_meant
-            && is_touched
-            && (!is_leaving || (continues && gives) || ((is_put || intent.has_verb) && intent.strength >= CLEAR))
+        let is_asked_for = is_clear && (profile.only_reads || !link.was_called);
+        let is_touched = link.continues || link.gives || link.is_yes || intent.is_refused || is_asked_for;
+        let is_new = || {
+            (score >= ENOUGH || (intent.has_verb && is_clear))
+                && (profile.only_reads || strength + (values - 1.5).max(0.0) >= LEAST_FOR_ACT)
+                && (is_clear || !manner::is_thanks(words))
+                && ((missing == 0 && values >= CONCLUSIVE)
+                    || !self.matchers[tool].is_answered_already(missing == 0 && values >= TELLING))
+        };
+        let goes_on = (link.continues && link.gives) || (is_clear && (intent.has_verb || manner::is_put(words)));
+        let is_wanted = is_touched
             && !intent.is_refused
-            && (continues || !manner::is_thanks(words) || intent.strength >= CLEAR)
-            && ((missing == 0 && values >= 0.7) || continues || !matcher.is_answered_already());
+            && (goes_on || !manner::gives_up(cx.words()))
+            && (link.continues || is_new());
         Ranked {
             request: Request { tool, scope, needs_yes: is_held || score < SURE },
             score,
@@ -214,6 +228,25 @@ impl<'a> Ranker<'a> {
             is_touched,
             is_wanted,
         }
+    }
+
+    /// A look-up on the way does not end a request, so this reaches back beyond the scope.
+    fn support(&self, tool: usize, scope: &Scope, filling: &Filling) -> Support {
+        let (cx, mut support) = (self.cx, Support::default());
+        for (turn, part) in cx.said(&Scope { start: self.since_act(tool).min(scope.start), ..scope.clone() }) {
+            let is_held =
+                turn >= scope.start && (manner::holds_back(&cx.text(turn).words) || support.intent.is_refused);
+            let share = if turn < cx.turn && cx.record.turns[turn + 1].call.is_some() { SERVED } else { 1.0 };
+            let intent = self.matchers[tool].intent(turn, part);
+            support = Support {
+                intent,
+                strength: (share * intent.strength).max(DECAY * support.strength),
+                values: share * filling.weight_of(turn) + DECAY * support.values,
+                is_held: is_held || (support.is_held && !intent.has_verb),
+                is_named: support.is_named || intent.has_verb,
+            };
+        }
+        support
     }
 
     /// If the turn asks for one thing, and then for another.

@@ -136,6 +136,7 @@ fn the_last_turn_gets_the_right_calls_or_rightly_none() {
         ("Cancel my booking. | I don't have the number.", ""),
         ("What happens if I cancel booking HB-7002?", ""),
         ("Is the pool open on Saturday?", ""),
+        ("Is the pool open on March ninth?", ""),
         ("Good evening!", ""),
     ];
     let wrong = cases.iter().map(|(script, wanted)| (script, play(script).pop().unwrap(), wanted));

@@ -19,13 +19,15 @@ const MAX_NAME_WORDS: usize = 6;
 /// Words with capitals, or what follows "my name is". A spelling after it corrects the word that it is most like.
 pub fn name(source: &str, words: &[Word], at: usize) -> Option<(String, usize)> {
     let before = |back: usize, list: &str| is_at(words, at.wrapping_sub(back), list);
-    let is_announced = (before(1, "is") && before(2, "name")) || before(1, "name's");
+    // A pause after "is" makes hearing write it twice.
+    let is_announced =
+        (before(1, "is") && (before(2, "name") || (before(2, "is") && before(3, "name")))) || before(1, "name's");
     let needs_capitals = words[at].is_capital || !is_announced;
     let is_part = |place: usize| {
         words.get(place).is_some_and(|word| {
             let is_plain = !word.is_content() || is_calendar_word(word) || small(words, place).is_some();
             let is_name = (word.is_capital || !needs_capitals) && !word.is_digits() && !word.is_letter();
-            is_name && !word.is("spelled id") && (!is_plain || (is_announced && place == at && word.is_capital))
+            is_name && !word.is("spelled id is") && (!is_plain || (is_announced && place == at && word.is_capital))
         })
     };
     let mut end = Some(at + 1).filter(|_| is_part(at))?;

@@ -61,6 +61,7 @@ fn values_are_read_as_they_are_said_and_as_they_are_written() {
         ),
         ("email", "We open at nine. Look at the form.", ""),
         ("name", "My name is Maria de Souza, and I am in New York on Friday.", "Maria de Souza; New York"),
+        ("name", "My name is Is Emily Brooks?", "Emily Brooks"),
         ("name", "my name is david chen thanks", "david chen"),
         ("name", "It's Tom Fisher, spelled F, I, S, C, H, E, R.", "Tom Fischer"),
         (

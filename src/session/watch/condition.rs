@@ -99,7 +99,7 @@ fn heard(clause: &str) -> Option<Condition> {
 }
 
 fn presence(clause: &str) -> Option<Visual> {
-    let gone = "(?:(?:is|are|am|has|have|gets?)(?: been)? (?:gone|missing|removed|taken(?: away)?|left|disappeared|vanished|no longer(?: visible)?|not(?: visible)?)|disappears?|vanish(?:es)?|leaves?|exits?|(?:go|goes|walks?|runs?|drives?|flies|fly|moves?) (?:away|off|out))";
+    let gone = "(?:(?:is|are|am|has|have|gets?)(?: been)? (?:gone|missing|removed|(?:taken|lifted|carried|moved|driven|flown) (?:away|off|out)|taken|lifted|left|disappeared|vanished|no longer(?: visible)?|not(?: visible)?)|(?:go|goes) missing|disappears?|vanish(?:es)?|leaves?|exits?|(?:go|goes|walks?|runs?|drives?|flies|fly|moves?) (?:away|off|out))";
     let back = "(?:(?:comes?|is|are|am|is put|gets?) back|returns?|reappears?)";
     let come = "(?:appears?|arrives?|enters?|(?:shows?|turns?|pops?|comes?) up|(?:comes?|walks?|runs?|drives?|flies|fly)(?: in| by| past)?|becomes? visible)";
     let here = "(?:is|are) (?:visible|shown|there|here|on screen|in view)";

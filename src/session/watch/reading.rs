@@ -8,13 +8,14 @@ use crate::engine::{JobId, Message, Role};
 pub const MAX_TOKENS: usize = 10;
 const ALERT: &str = "later: ";
 /// A small model names the event well, but finds one in most turns. So it is given only those that look ahead.
-const EXAMPLES: [(&str, &str); 14] = [
+const EXAMPLES: [(&str, &str); 16] = [
     ("What colour is my shirt?", "now"),
     ("Give me a nudge should the cat wander off.", "later: cat leaves"),
     ("When did the Titanic sink?", "now"),
     ("I want to know the second a truck pulls in.", "later: truck appears"),
     ("Is there a dog on the sofa?", "now"),
     ("Holler if anyone swipes my wallet.", "later: wallet is removed"),
+    ("Sound off once a plate has been picked up.", "later: plate is removed"),
     ("Thanks, that is great.", "now"),
     ("Keep me posted on whether the oven gets opened.", "later: oven is open"),
     ("What happens if I drop this glass?", "now"),
@@ -22,6 +23,7 @@ const EXAMPLES: [(&str, &str); 14] = [
     ("Once the box has been carried out, I need to hear about it.", "later: box is removed"),
     ("He left when the rain stopped.", "now"),
     ("Beep the moment that lamp goes red.", "later: lamp turns red"),
+    ("I would like to hear if the moth flutters away.", "later: moth leaves"),
     ("Tell me about this plant.", "now"),
 ];
 

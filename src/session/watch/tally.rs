@@ -20,6 +20,8 @@ pub fn question(thing: &str) -> Option<String> {
 
 #[derive(Default)]
 pub struct Tally {
+    /// The count that a change is measured from.
+    settled: Option<usize>,
     last: Option<usize>,
     /// There have been too many to count.
     is_crowded: bool,
@@ -32,7 +34,13 @@ impl Tally {
         let count = plain(answer).split(' ').find_map(number).filter(|count| *count < NUMBERS.len());
         self.is_crowded |= count.is_none();
         let Some(count) = count.filter(|count| *count > 0) else { return false };
-        self.last.replace(count).is_some_and(|last| if upwards { count > last } else { count < last })
+        let settled = *self.settled.get_or_insert(count);
+        let has_moved = if upwards { count > settled } else { count < settled };
+        // One frame's miscount the other way would make an event of the next frame's right count.
+        if self.last.replace(count) == Some(count) || has_moved {
+            self.settled = Some(count);
+        }
+        has_moved
     }
 
     pub fn is_useful(&self) -> bool {

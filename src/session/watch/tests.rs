@@ -125,7 +125,8 @@ fn a_count_is_an_event_only_in_the_wanted_direction_and_while_it_is_small() {
         (0..answers.len()).filter(|&index| tally.is_useful() && tally.has_moved(answers[index], upwards)).collect()
     };
     assert_eq!(events(false, &["3.", "3.", "Two.", "3.", "0.", "1."]), [2, 5]);
-    assert_eq!(events(true, &["3.", "2.", "3."]), [2]);
+    assert_eq!(events(true, &["3.", "2.", "2.", "3."]), [3]);
+    assert_eq!(events(false, &["2.", "2.", "3.", "2."]), [0; 0]);
     assert_eq!(events(false, &["12.", "4.", "3."]), [0; 0]);
 }
 
