@@ -27,8 +27,11 @@ def main() -> None:
         return median(waits)
 
     PEERS.mkdir(parents=True, exist_ok=True)
-    with started() as server:
-        pairs = [(first_sound([*TOOLS]), first_sound([])) for _ in range(ROUNDS)]
+    pairs = []
+    for _ in range(ROUNDS):
+        # A server that had heard the questions before would have their embeddings already.
+        with started() as server:
+            pairs.append((first_sound([*TOOLS]), first_sound([])))
     report("commit to first sound with three functions, ms", "with none", pairs)
 
 

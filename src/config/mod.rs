@@ -143,6 +143,9 @@ mod tests {
             |name| Config::load(Some(&Path::new(env!("CARGO_MANIFEST_DIR")).join("configs").join(name))).unwrap();
         assert_eq!(load("default.toml"), Config::default());
         assert!(load("remote.toml").remote.is_used());
+        for name in ["gpu.toml", "qwen3-vl-gpu.toml", "qwen3-vl-laptop.toml", "whisper.toml"] {
+            assert_ne!(load(name), Config::default(), "{name}");
+        }
         assert_ne!(load("tiny.toml").thinker.model, Config::default().thinker.model);
     }
 

@@ -148,6 +148,8 @@ impl Default for Sight {
 pub struct Thinker {
     pub enabled: bool,
     pub model: String,
+    /// The planner makes its calls, even if it was trained to make its own.
+    pub use_planner: bool,
     /// A BERT sentence encoder, for a thinker whose calls the planner makes. Empty for none.
     pub planner_model: String,
     pub context_tokens: NonZeroUsize,
@@ -173,6 +175,7 @@ impl Default for Thinker {
         Self {
             enabled: true,
             model: "HuggingFaceTB/SmolVLM2-500M-Video-Instruct".into(),
+            use_planner: false,
             planner_model: "sentence-transformers/all-MiniLM-L6-v2".into(),
             context_tokens: count(4096),
             cache_tokens: 0,

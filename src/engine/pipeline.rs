@@ -212,6 +212,9 @@ impl<B: Backend> Host<B> for Pipeline<'_, B> {
             if thinker.use_generation_config && !checkpoint.is_random {
                 chat.sampling = GenerationConfig::load(checkpoint)?;
             }
+            if thinker.use_planner {
+                chat.use_planner();
+            }
             if chat.call_style.is_planned() {
                 chat.similarity = bert::similarity(self.config)?;
             }

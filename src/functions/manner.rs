@@ -15,12 +15,15 @@ const HOLDS: &str = "not yet, not now, not right now, not today, not just yet, n
     let me ask, think about it, thinking about, thinking of, maybe later, might, may want, may need, no need, leave it, \
     call back, ring back, phone back, call you back, get back to you, let you know, rather not, just wondering, \
     just curious, just asking, not interested, don't want that, don't want one, \
-    ask him, ask her, talk it over, at some point, was going to";
+    ask him, ask her, keep it, talk it over, at some point, was going to";
 /// These take back what came before them, and something else may follow.
 const RETRACTIONS: &str = "never mind, nevermind, forget it, forget that, forget about, scratch that, not sure, \
     changed my mind, let me check, no idea, no clue";
+/// Beside a request, these leave it open whether it is meant, and meant now.
+const DOUBTS: &str = "tried to, not going to, i will, i'd rather, too much, way too, half of, again, you did, only if, \
+    unless, if i, if we";
 const PAUSES: &str = "wait, hold on, hang on, one moment, one second, just a moment, just a second, no, nope";
-const NEGATIONS: &str = "don't, dont, do not, not to, won't, never, no longer, without, no";
+const NEGATIONS: &str = "don't, dont, do not, not to, won't, never, no longer, without, no, refuse to, not going to";
 
 /// A turn's parts, each of which may ask for something else.
 pub fn clauses(words: &[Word]) -> Vec<Range<usize>> {
@@ -36,7 +39,7 @@ pub fn clauses(words: &[Word]) -> Vec<Range<usize>> {
 }
 
 /// Where a clause starts, after any "well" or "and".
-pub fn opening(words: &[Word]) -> usize {
+fn opening(words: &[Word]) -> usize {
     words.iter().take_while(|word| word.is(FILLERS)).count()
 }
 
@@ -44,7 +47,10 @@ pub fn opening(words: &[Word]) -> usize {
 pub fn asks_to_know(words: &[Word]) -> bool {
     let asks = "what what's whats wheres am when when's where where's which who who's why how how's is isn't are do does did has have was were any anything will";
     (is_at(words, opening(words), asks)
-        && !has_phrase(words, "will you, is it possible, do it, do that, how about, what about"))
+        && !has_phrase(
+            words,
+            "have them, have someone, have it, will you, is it possible, do it, do that, how about, what about",
+        ))
         || has_phrase(
             words,
             "tell me, pull up, look up, check on, see if, see whether, check if, check whether, any news, any idea, like to know, want to know, need to know, wondering, what if, what happens, if i ended, if i were, would you charge, would i",
@@ -137,4 +143,29 @@ pub fn gives_up(words: &[Word]) -> bool {
 /// Some clause is a question or a request.
 pub fn is_put(words: &[Word]) -> bool {
     clauses(words).into_iter().any(|own| asks_to_know(&words[own.clone()]) || is_request(&words[own]))
+}
+
+/// Whether something that is asked for in these words had better be read back first.
+pub fn is_doubtful(words: &[Word]) -> bool {
+    let is_question = |part: &[Word]| asks_to_know(part) && !has_phrase(part, "can you, could you, would you");
+    let is_put_off =
+        (0..words.len()).any(|at| words[at].is("later") && !is_at(words, at.wrapping_sub(1), "the days weeks"));
+    let ends_in_no = words.last().is_some_and(|last| last.is("no nope") && !last.runs_on());
+    words.chunk_by(|_, next| !next.opens_sentence && next.gap != ",").any(is_question)
+        || has_phrase(words, DOUBTS)
+        || is_put_off
+        || ends_in_no
+}
+
+/// "Book it" or "please book it", and not "I'll book it myself".
+pub fn is_order(words: &[Word], is_verb: impl Fn(&Word) -> bool) -> bool {
+    let opens = |at: usize| {
+        !words[at].runs_on() || words[at].opens_sentence || is_at(words, at.wrapping_sub(1), "just yes and ok okay")
+    };
+    is_request(words) || (0..words.len()).any(|at| is_verb(&words[at]) && opens(at))
+}
+
+/// It ends with a "never mind".
+pub fn ends_request(words: &[Word]) -> bool {
+    retraction(words).is_some_and(|end| !words[end..].iter().any(Word::is_content))
 }

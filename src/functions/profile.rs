@@ -1,5 +1,7 @@
 //! The words by which a function is known, from its declaration and from the instructions that name it.
 
+use std::collections::HashSet;
+
 use super::Tool;
 use super::field::Field;
 use super::manner;
@@ -42,7 +44,7 @@ pub struct Profile<'a> {
     rules: Vec<(&'a [Word], &'a [Word])>,
 }
 
-/// How strongly some words point to a function. 1 is enough.
+/// How strongly some words point to a function. A word of its name counts for 1.
 #[derive(Clone, Copy, Default)]
 pub struct Evidence {
     pub strength: f32,
@@ -106,6 +108,11 @@ impl<'a> Profile<'a> {
         }
     }
 
+    /// Whether a second call adds to the first, and does not replace it.
+    pub fn adds(&self) -> bool {
+        self.verb.as_ref().is_none_or(|verb| !verb.is(ACTS[2]))
+    }
+
     /// Whether it cancels, blocks or pays, which a caller has to have said in so many words.
     pub fn is_drastic(&self) -> bool {
         self.verb.as_ref().is_some_and(|verb| [ACTS[1], ACTS[5], ACTS[6]].iter().any(|verbs| verb.is(verbs)))
@@ -135,9 +142,9 @@ impl<'a> Profile<'a> {
     }
 
     pub fn weigh(&self, clause: &[Word]) -> Evidence {
-        let (mut evidence, mut ruled) = (Evidence::default(), 0);
+        let (mut evidence, mut ruled, mut seen) = (Evidence::default(), 0, HashSet::new());
         for (at, word) in clause.iter().enumerate() {
-            if shares_stem(&clause[..at], word) || !(word.is_content() || word.is("tell")) {
+            if !(word.is_content() || word.is("tell")) || !seen.insert(&word.stem) {
                 continue;
             }
             let is_verb = self.is_verb(word) && !is_noun(clause, at) && !word.text.ends_with("ed");
@@ -160,7 +167,10 @@ impl<'a> Profile<'a> {
                 _ if self.fields.iter().any(|field| shares_stem(&field.label, word)) => 0.3,
                 _ => continue,
             };
-            if weight > 0.5 && manner::is_negated(clause, at) && (is_verb || has_phrase(clause, "want, need")) {
+            if weight > 0.5
+                && (manner::is_negated(clause, at) || (is_verb && is_at(clause, at.wrapping_sub(1), "can't cannot")))
+                && (is_verb || has_phrase(clause, "want, need"))
+            {
                 return Evidence { is_refused: true, ..Evidence::default() };
             }
             evidence.strength += weight;

@@ -7,8 +7,10 @@ use super::reading::words::{Word, has_phrase, sentences};
 use super::reading::{Mention, Said, Text, Time};
 use super::{Call, fragments};
 
-/// The most that is read of the instructions, and of the rest: more than a small context holds.
+/// The most that is read of any one turn. Of all the turns after the instructions, twice as much is.
 const MAX_BYTES: usize = 64 << 10;
+/// The same for the planner, which reads each many times: of the instructions or a result, and of anything else.
+const MAX_BRIEF_BYTES: [usize; 2] = [16 << 10, 1 << 10];
 /// Longer turns are not taken for parts of one.
 const MAX_JOINED_BYTES: usize = 400;
 const ENGLISH: &str = "the a an i i'd i'm my is it it's to for you please what what's yes and of can";
@@ -38,6 +40,17 @@ pub struct Record {
 
 impl Record {
     pub fn new<'a>(messages: impl IntoIterator<Item = (Speaker, &'a str, Option<&'a Call>)>) -> Self {
+        Self::within([MAX_BYTES; 2], messages)
+    }
+
+    pub fn brief<'a>(messages: impl IntoIterator<Item = (Speaker, &'a str, Option<&'a Call>)>) -> Self {
+        Self::within(MAX_BRIEF_BYTES, messages)
+    }
+
+    fn within<'a>(
+        limits: [usize; 2],
+        messages: impl IntoIterator<Item = (Speaker, &'a str, Option<&'a Call>)>,
+    ) -> Self {
         let mut said: Vec<(Speaker, String, Option<&Call>)> = vec![(Speaker::Instructions, String::new(), None)];
         for (speaker, text, call) in messages {
             if let [.., before, last, between] = &said[..]
@@ -55,13 +68,19 @@ impl Record {
                 None => said.push((speaker, text.into(), call)),
             }
         }
-        for (_, text, _) in &mut said {
-            text.truncate((0..=MAX_BYTES.min(text.len())).rfind(|at| text.is_char_boundary(*at)).unwrap_or(0));
+        for (speaker, text, _) in &mut said {
+            if matches!(speaker, Speaker::Instructions | Speaker::Function) {
+                text.truncate((0..=limits[0].min(text.len())).rfind(|at| text.is_char_boundary(*at)).unwrap_or(0));
+            } else {
+                // A refusal comes at the end.
+                let start = (text.len().saturating_sub(limits[1])..text.len()).find(|at| text.is_char_boundary(*at));
+                text.drain(..start.unwrap_or(0));
+            }
         }
         let mut bytes = 0;
         let recent = said[1..].iter().rev().take_while(|(_, text, _)| {
             bytes += text.len() + 64;
-            bytes <= 2 * MAX_BYTES
+            bytes <= 2 * limits[0]
         });
         let first = said.len() - recent.count();
         said.drain(1..first);

@@ -25,3 +25,17 @@ def test_a_code_is_heard_as_its_digits_although_its_label_is_in_another_clause(s
     assert digits_of(transcribe(server, sound)) == "735914"
     # A recogniser would write a quantity in the same digits, so the sound itself must be that of the digits' names.
     assert sound == speak("Your door code is: seven three five, nine one four.")
+
+
+@pytest.mark.parametrize(
+    ("written", "wanted"),
+    [
+        ("We are open Tue-Sat.", "tuesday to saturday"),
+        ("Your visit is on 04-16-2027.", "april"),
+        ("We are in Salem, OR 97301.", "oregon"),
+        ("Write to sales_7@example.com.", "underscore"),
+    ],
+)
+def test_days_dates_and_addresses_are_said_in_words(server, written, wanted):
+    sound = sdk(server).audio.speech.create(model="m", voice="alloy", input=written, response_format="pcm").content
+    assert wanted in transcribe(server, sound).lower()

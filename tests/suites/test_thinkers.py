@@ -7,7 +7,7 @@ import pytest
 from agents import function_tool, set_tracing_disabled
 from agents.realtime import RealtimeAgent, RealtimeRunner
 from caller import PATIENCE, audio_of, of_type, pcm, text_of, transcribe, turn, words
-from calling import QUESTION, TIMER, WEATHER, answer, calls_of, recall_calls
+from calling import QUESTION, TIMER, WEATHER, answer, calls_of, recall_calls, tool
 from conftest import serving
 from huggingface_hub import snapshot_download
 from llama_server import MODEL, TEMPLATE
@@ -128,6 +128,20 @@ def test_a_duplex_call_is_one_burst_and_native_mode_carries_on_by_itself(thinker
     assert (error["code"], error["param"]) == ("invalid_function_call_output", "item.output")
 
 
+def test_a_request_in_other_words_is_called_and_its_result_is_told(thinker, call):
+    # As zod and a 64-bit integer write them.
+    email = {"type": "string", "format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[\w.+-]+@([a-z0-9-]+\.)+[a-z]{2,}$"}
+    order = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+    receipt = tool("send_receipt", "E-mail the receipt for an order.", order_id=order, email=email)
+    caller = call(thinker, session=WRITTEN | {"tools": [TIMER, WEATHER, receipt]})
+    assert "email address" in text_of(caller.ask("I need proof of purchase for order 70412."))
+    [made] = calls_of(caller.ask("It's A, D, A, at example dot com."))
+    assert json.loads(made["arguments"]) == {"order_id": 70412, "email": "ada@example.com"}
+    answer(caller, made, '{"sent": true, "reference": "R7"}')
+    caller.send("response.create")
+    assert text_of(caller.until("response.done")) == "That is done. The reference is R7."
+
+
 def test_a_bad_tool_is_refused_by_name_and_the_session_keeps_its_own(thinker, call):
     caller = call(thinker, session=WRITTEN)
     explosive = {"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(60)]}
@@ -135,6 +149,7 @@ def test_a_bad_tool_is_refused_by_name_and_the_session_keeps_its_own(thinker, ca
         ({"tools": [{"name": "trap", "parameters": explosive}]}, "trap"),
         ({"tools": [{"name": "huge", "parameters": {"description": "x" * 1_000_000}}]}, "huge"),
         ({"tools": [{"name": "list", "parameters": {"type": "array"}}]}, "list"),
+        ({"tools": [tool("seat", "", row={"type": "string", "pattern": "(a"})]}, "row"),
         ({"tools": [{"name": "<end_of_utterance>"}]}, "its name"),
         ({"tools": [{"name": f"f{n}"} for n in range(129)]}, "128 tools"),
         ({"tools": [WEATHER, WEATHER]}, "same name"),

@@ -40,9 +40,9 @@ impl Reply {
             [] => Caller::Nobody,
             _ if chat.call_style.is_planned() => {
                 let (tools, similarity) = (completion.tools.clone(), chat.similarity.clone());
-                Caller::Planner(Planner::new(record(&completion.messages), tools, similarity))
+                Caller::Planner(Planner::new(Record::brief(turns(&completion.messages)), tools, similarity))
             }
-            _ => Caller::Thinker(record(&completion.messages)),
+            _ => Caller::Thinker(Record::new(turns(&completion.messages))),
         };
         let emitter = Emitter::new(completion.delivery);
         Self { completion, caller, emitter, drafts: Vec::new(), usage: Usage::default() }
@@ -142,8 +142,9 @@ impl Reply {
 
     /// Sends as many of its words as the token limit allows, and finishes.
     fn send_words(&mut self, words: &str, chat: &Chat, out: &mut Vec<Item<Text>>) {
-        let ends = words.match_indices(' ').map(|(at, _)| at).chain([words.len()]);
-        let end = ends.rev().find(|end| count(chat, &words[..*end]) <= self.completion.max_tokens).unwrap_or(0);
+        let ends = Vec::from_iter(words.match_indices(' ').map(|(at, _)| at).chain([words.len()]));
+        let fitting = ends.partition_point(|end| count(chat, &words[..*end]) <= self.completion.max_tokens);
+        let end = ends[..fitting].last().copied().unwrap_or(0);
         self.usage.output_tokens = count(chat, &words[..end]);
         self.send(Piece::Words(words[..end].into()), out);
         self.finish(end < words.len(), out);
@@ -178,8 +179,8 @@ fn count(chat: &Chat, text: &str) -> usize {
     chat.encode_text(text).map_or(0, |tokens| tokens.len())
 }
 
-fn record(messages: &[Message]) -> Record {
-    Record::new(messages.iter().map(|message| {
+fn turns(messages: &[Message]) -> impl Iterator<Item = (Speaker, &str, Option<&Call>)> {
+    messages.iter().map(|message| {
         let speaker = match message.role {
             Role::System => Speaker::Instructions,
             Role::User => Speaker::Caller,
@@ -188,7 +189,7 @@ fn record(messages: &[Message]) -> Record {
         };
         let words = if message.text.is_empty() { &message.transcript } else { &message.text };
         (speaker, words.as_str(), message.call.as_ref())
-    }))
+    })
 }
 
 /// What the thinker is told in place of a result.

@@ -65,6 +65,7 @@ impl Setting<'_> {
             glossed.into_iter().filter(|(value, ..)| found.iter().all(|(own, ..)| own != value)),
         ));
         found.retain(|(_, at, _)| field.kind == Kind::Flag || !is_rejected(&text.words, at));
+        found.retain(|(_, at, _)| at.start < text.words.len());
         found.sort_by_key(|(_, at, _)| at.start);
         let candidate = |(value, words, score): Found| {
             let score = score + self.cue(field, &words);
@@ -187,6 +188,7 @@ impl Setting<'_> {
         let is_number = |place: usize| small(words, place).is_some() && !words[place].is_digits();
         let runs_on = (is_number(at.end) && words[at.end].runs_on())
             || (is_number(at.start.wrapping_sub(1)) && words[at.start].runs_on());
+        let is_digits = has_phrase(&words[at.start.saturating_sub(4)..at.end], "last two, last three, last four");
         let is_pronoun = words[at.clone()].iter().all(|word| word.is("one"))
             && (has_phrase(
                 &before[before.len().saturating_sub(2)..],
@@ -202,7 +204,7 @@ impl Setting<'_> {
         let mut counted = words[at.end..].iter().take(2).take_while(|next| next.runs_on() && next.is_content());
         let counts_its_own = counted.any(|next| shares_stem(&field.about, next) || self.profile.is_named_by(next));
         Some(match () {
-            _ if is_pronoun || runs_on || (is_length && field.unit().is_some()) => return None,
+            _ if is_pronoun || runs_on || is_digits || (is_length && field.unit().is_some()) => return None,
             _ if self.is_money(at) && field.is_about(MONEY) => CUED + 1.0,
             _ if self.is_money(at) => -3.0,
             _ if is_counted => CUED,
@@ -253,7 +255,8 @@ impl Setting<'_> {
         // A sentence's first word has a capital whatever it is: "Text Sam".
         let first = &words[at.start];
         let skipped = usize::from(first.opens_sentence && (self.profile.is_verb(first) || self.profile.knows(first)));
-        let (at, name) = (at.start + skipped..at.end, if skipped == 1 { name.split_once(' ')?.1 } else { name });
+        let (at, name) =
+            (at.start + skipped..at.end, if skipped == 1 { name.split_once(' ')?.1.trim_start() } else { name });
         let last = words[..at.start].last().filter(|_| !words[at.start].opens_sentence);
         let follows = |phrases: &str| {
             (1..=3)
@@ -299,6 +302,7 @@ impl Setting<'_> {
             Kind::Person => -0.5,
             _ if is_introduced => return None,
             _ if follows("in, at, near, to, from, around") => 1.5,
+            _ if follows("and") => 1.2,
             _ if last.is_some() => 0.8,
             _ => 0.2,
         };
@@ -391,7 +395,7 @@ impl Setting<'_> {
         let side = |list: &str| field.label.iter().any(|word| word.is(list));
         let lead = before.clone().find(|word| !word.is("the my on at our"));
         let is_source = lead.is_some_and(|word| word.is("from between leaving starting departing"))
-            || before.clone().take(3).any(|word| word.is("out")) && lead.is_some_and(|word| word.is("of"))
+            || before.clone().any(|word| word.is("out")) && lead.is_some_and(|word| word.is("of"))
             || before.clone().take(2).any(|word| word.is("in") && field.kind == Kind::Date);
         let is_target = lead.is_some_and(|word| {
             word.is("to into until till through returning back ending")
@@ -433,6 +437,7 @@ fn is_rejected(words: &[Word], at: &Range<usize>) -> bool {
     let lead = at.start - usize::from(is_at(words, at.start.wrapping_sub(1), "on at the for in a to from"));
     let before = &words[lead.saturating_sub(2)..lead];
     is_at(words, lead.wrapping_sub(1), "not")
+        || has_phrase(&words[at.start.saturating_sub(3)..at.start], "keep, except")
         || has_phrase(before, "instead of, rather than, can't do, can't make")
         || phrase_at(words, at.end, "doesn't work, won't work, is no good, is too").is_some()
 }

@@ -302,7 +302,7 @@ impl Sources<'_> {
 
 /// The word that parts two sets of values. `seconds` has, for some fields, where two different values stand.
 fn cut(profile: &Profile, words: &[Word], seconds: &[(usize, Range<usize>, Range<usize>)]) -> Option<usize> {
-    let gaps = seconds.iter().map(|(_, a, b)| a.end.min(b.end)..a.start.max(b.start) + 1);
+    let gaps = seconds.iter().map(|(_, a, b)| a.end.min(b.end)..words.len().min(a.start.max(b.start) + 1));
     let between = gaps.reduce(|a, b| a.start.max(b.start)..a.end.min(b.end)).filter(|own| !own.is_empty())?;
     let is_listed = |(place, ..): &(usize, _, _)| {
         let field = &profile.fields[*place];

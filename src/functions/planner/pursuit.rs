@@ -9,10 +9,10 @@ use super::questions::{self, lead};
 use super::requests::Request;
 use crate::functions::field::{Field, Kind};
 use crate::functions::grounding::ground;
-use crate::functions::manner;
 use crate::functions::profile::Profile;
 use crate::functions::reading::words::{Word, has_phrase, shares_stem, split};
 use crate::functions::record::Speaker;
+use crate::functions::{Call, manner};
 
 const MAX_REQUEST_CHARS: usize = 1000;
 
@@ -97,25 +97,28 @@ impl<'a> Pursuit<'a> {
         // Who it is for is asked last, since the rest may turn out not to be possible.
         let empty = profile.fields.iter().filter(|field| field.is_required && arguments.get(field.name).is_none());
         let missing = empty.min_by_key(|field| matches!(field.kind, Kind::Person | Kind::Phone | Kind::Email));
-        let is_done = !profile.only_reads
-            && !has_phrase(words, "again, another, one more")
-            && cx
-                .calls(0..cx.turn)
-                .last()
-                .is_some_and(|last| last.name == profile.tool.name && last.parsed_arguments() == *arguments);
+        let is_same = |call: &Call| call.parsed_arguments() == *arguments;
+        let earlier = cx.calls(0..cx.turn).rfind(|call| call.name == profile.tool.name);
+        let is_repeat = !profile.only_reads && earlier.is_some_and(is_same);
+        let is_done = is_repeat && !was_asked && !has_phrase(words, "again, another, one more");
+        let is_doubted = manner::is_doubtful(&words[request.scope.focus.clone()]);
         let is_changed = self.filling.has_changed(cx.turn) && !manner::is_request(words);
-        let is_ordered = was_asked && profile.weigh(words).has_verb && !gives;
+        let is_ordered = was_asked
+            && profile.weigh(words).has_verb
+            && !gives
+            && manner::is_order(words, |word| profile.is_verb(word));
         let is_confirmed = is_ordered || (manner::is_yes(words) && request.scope.start < cx.turn && !is_changed);
+        let is_called_off = words.iter().any(|word| word.is("cancel stop") && !profile.is_verb(word));
         let is_released = manner::is_go_ahead(words) || is_ordered;
+        let needs_yes = is_doubted
+            || (was_asked && is_called_off && !gives)
+            || (profile.needs_yes && !is_confirmed)
+            || ((request.needs_yes || is_repeat) && !is_released);
         match missing {
             _ if self.must_call => None,
             _ if is_done || (was_asked && manner::pauses(words) && !gives && !is_ordered) => Some(Step::Talk),
             Some(field) => Some(Step::Say(questions::ask(profile, field, !was_asked))),
-            None if (profile.needs_yes && !is_confirmed)
-                || (request.needs_yes && !profile.only_reads && !is_released) =>
-            {
-                Some(Step::Say(questions::read_back(profile, arguments)))
-            }
+            None if needs_yes && !profile.only_reads => Some(Step::Say(questions::read_back(profile, arguments))),
             None => None,
         }
     }

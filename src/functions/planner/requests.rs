@@ -11,6 +11,7 @@ use super::intent::{Intent, Matcher};
 use super::questions::{asked_field, lead};
 use crate::functions::profile::Profile;
 use crate::functions::reading::small;
+use crate::functions::reading::words::has_phrase;
 use crate::functions::record::Speaker;
 use crate::functions::{MAX_CALLS, manner};
 
@@ -46,7 +47,7 @@ const APART: f32 = 0.8;
 const LEAST_APART: f32 = 1.2;
 /// Turns before these are not weighed.
 const MAX_TURNS: usize = 24;
-/// With more functions than this, each is matched by its description alone.
+/// With more functions than this, each is matched by its description alone, and only this many are scored.
 const MANY: usize = 16;
 const MAX_CUTS: usize = 4;
 
@@ -66,6 +67,8 @@ struct Ranked {
     /// The last turn has to do with it.
     is_touched: bool,
     is_wanted: bool,
+    /// The last turn gave it values, and it lacks none.
+    is_ready: bool,
 }
 
 /// What the caller's recent turns add up to for a function.
@@ -111,14 +114,15 @@ impl Link {
 pub struct Ranker<'a> {
     cx: Context<'a>,
     profiles: &'a [Profile<'a>],
-    callable: &'a [usize],
+    /// The callable ones, or of many the likeliest.
+    tools: Vec<usize>,
     matchers: Vec<Matcher<'a>>,
     /// The function that the assistant's questions are about, and the turn of the first.
     pending: Option<(usize, usize)>,
 }
 
 impl<'a> Ranker<'a> {
-    pub fn new(cx: Context<'a>, profiles: &'a [Profile<'a>], callable: &'a [usize]) -> Self {
+    pub fn new(cx: Context<'a>, profiles: &'a [Profile<'a>], callable: &[usize]) -> Self {
         let leads = Vec::from_iter(profiles.iter().map(|profile| format!("{},", lead(profile))));
         let asked = (cx.turn.saturating_sub(MAX_TURNS)..cx.turn).rev().find_map(|turn| {
             let is_asked = |lead: &String| cx.text(turn).source.trim_start().starts_with(lead);
@@ -129,8 +133,19 @@ impl<'a> Ranker<'a> {
         });
         let is_open =
             |&(tool, turn): &(usize, usize)| cx.calls(turn..cx.turn).all(|call| call.name != profiles[tool].tool.name);
-        let matchers = profiles.iter().map(|profile| Matcher::new(cx, profile, profiles.len() > MANY)).collect();
-        Self { cx, profiles, callable, matchers, pending: asked.filter(is_open) }
+        let matchers = Vec::from_iter(profiles.iter().map(|profile| Matcher::new(cx, profile, profiles.len() > MANY)));
+        let (pending, mut tools) = (asked.filter(is_open), callable.to_vec());
+        if tools.len() > MANY {
+            let last = cx.calls(0..cx.record.turns.len()).next_back();
+            let is_current = |tool: usize| {
+                pending.is_some_and(|(own, _)| own == tool)
+                    || last.is_some_and(|call| call.name == profiles[tool].tool.name)
+            };
+            let strength = |tool: usize| matchers[tool].intent(cx.turn, 0..cx.words().len()).strength;
+            tools.sort_by_cached_key(|&tool| (!is_current(tool), (-1000.0 * strength(tool)) as i32));
+            tools.truncate(MANY);
+        }
+        Self { cx, profiles, tools, matchers, pending }
     }
 
     /// Those that have not been called since the last turn.
@@ -138,7 +153,13 @@ impl<'a> Ranker<'a> {
         let words = self.cx.words();
         let is_called = |tool: usize| self.cx.new_calls().any(|call| call.name == self.profiles[tool].tool.name);
         let whole = manner::retraction(words).unwrap_or(0)..words.len();
-        let ranked = self.ranked(whole.clone());
+        let mut ranked = self.ranked(whole.clone());
+        // A question in the middle of a booking is for a look-up that can answer it, whatever came before.
+        if manner::asks_to_know(&words[whole.clone()])
+            && ranked.iter().any(|own| own.is_wanted && own.is_ready && self.reads(own))
+        {
+            ranked.retain(|own| self.reads(own) || own.intent.strength >= CLEAR);
+        }
         let mut due = self.in_two_parts(&whole).unwrap_or_else(|| {
             // Words that are about one function do not ask for the next best.
             let mut touched = ranked.into_iter().filter(|own| own.is_touched);
@@ -165,7 +186,7 @@ impl<'a> Ranker<'a> {
 
     /// The best first.
     fn ranked(&self, focus: Range<usize>) -> Vec<Ranked> {
-        let mut all = Vec::from_iter(self.callable.iter().map(|tool| self.rank(*tool, focus.clone())));
+        let mut all = Vec::from_iter(self.tools.iter().map(|tool| self.rank(*tool, focus.clone())));
         all.sort_by(|a, b| b.score.total_cmp(&a.score));
         all
     }
@@ -205,6 +226,8 @@ impl<'a> Ranker<'a> {
                 0 => COMPLETE_ACT,
                 _ => -MISSING * missing.min(3) as f32,
             };
+        // "Make it eight" after a booking must not quietly make a second.
+        let is_amendment = link.was_called && manner::corrects(words) && profile.adds();
         let is_clear = intent.strength >= CLEAR;
         // "Yes, book it" just after the booking asks for no second one.
         let is_asked_for = is_clear && (profile.only_reads || !link.was_called);
@@ -219,14 +242,16 @@ impl<'a> Ranker<'a> {
         let goes_on = (link.continues && link.gives) || (is_clear && (intent.has_verb || manner::is_put(words)));
         let is_wanted = is_touched
             && !intent.is_refused
+            && (profile.only_reads || !has_phrase(words, "what if, what happens"))
             && (goes_on || !manner::gives_up(cx.words()))
             && (link.continues || is_new());
         Ranked {
-            request: Request { tool, scope, needs_yes: is_held || score < SURE },
+            request: Request { tool, scope, needs_yes: is_held || is_amendment || score < SURE },
             score,
             intent,
             is_touched,
             is_wanted,
+            is_ready: link.gives && missing == 0,
         }
     }
 
@@ -234,8 +259,10 @@ impl<'a> Ranker<'a> {
     fn support(&self, tool: usize, scope: &Scope, filling: &Filling) -> Support {
         let (cx, mut support) = (self.cx, Support::default());
         for (turn, part) in cx.said(&Scope { start: self.since_act(tool).min(scope.start), ..scope.clone() }) {
-            let is_held =
-                turn >= scope.start && (manner::holds_back(&cx.text(turn).words) || support.intent.is_refused);
+            let is_held = turn >= scope.start
+                && (manner::holds_back(&cx.text(turn).words)
+                    || manner::ends_request(&cx.text(turn).words)
+                    || support.intent.is_refused);
             let share = if turn < cx.turn && cx.record.turns[turn + 1].call.is_some() { SERVED } else { 1.0 };
             let intent = self.matchers[tool].intent(turn, part);
             support = Support {

@@ -10,7 +10,10 @@ use crate::functions::reading::words::{Word, has_phrase, joined, shares_stem, sp
 use crate::functions::reading::{Said, Text, ordinal, part_of_day};
 use crate::functions::record::{Speaker, Turn};
 
-const MAX_OFFERS: usize = 64;
+const MAX_VALUES: usize = 512;
+/// Of an entry, only this many values count, and none longer than this many bytes.
+const MAX_PARTS: usize = 10;
+const MAX_DESCRIBED: usize = 120;
 const MONEY: &str = "price cost rate fare fee amount balance due total usd day night";
 /// These point at a value that the caller has just been told.
 const SAME_DAY: &str = "that day, that date, same day, same date, the day, then";
@@ -184,11 +187,11 @@ impl Offer<'_> {
     fn described(&self) -> String {
         let plain = |value: &Value| value.as_str().map(String::from);
         let is_alone = self.entry[self.key] == self.value;
+        let is_about_one = self.entry[self.key].is_array() || self.has_siblings();
         let others = self.entry.as_object().into_iter().flatten().filter(|(key, _)| is_alone || *key != self.key);
-        let texts = others
-            .filter_map(|(_, value)| plain(value))
-            .filter(|_| self.entry[self.key].is_array() || self.has_siblings());
-        [self.key.into()].into_iter().chain(plain(&self.value)).chain(texts).collect::<Vec<_>>().join("; ")
+        let texts = others.filter_map(|(_, value)| plain(value)).filter(|_| is_about_one);
+        let parts = [self.key.into()].into_iter().chain(plain(&self.value)).chain(texts);
+        parts.filter(|part| part.len() <= MAX_DESCRIBED).take(MAX_PARTS).collect::<Vec<_>>().join("; ")
     }
 
     /// Whether its entry is about one thing, and not a table of dates or the like.
@@ -227,7 +230,7 @@ fn collect<'a>(value: &'a Value, key: &'a str, entry: &'a Value, offers: &mut Ve
     match value {
         Value::Object(fields) => fields.iter().for_each(|(key, inner)| collect(inner, key, value, offers)),
         Value::Array(values) => values.iter().for_each(|inner| collect(inner, key, entry, offers)),
-        Value::String(_) | Value::Number(_) if offers.len() < 8 * MAX_OFFERS => {
+        Value::String(_) | Value::Number(_) if offers.len() < MAX_VALUES => {
             offers.push(Offer { value: value.clone(), key, entry })
         }
         _ => {}

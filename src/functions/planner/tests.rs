@@ -47,7 +47,7 @@ fn play_with(similarity: &Arc<dyn Similarity>, script: &str) -> Vec<String> {
         history.push((Speaker::Caller, words.into(), None));
         let mut made = Vec::new();
         loop {
-            let record = Record::new(
+            let record = Record::brief(
                 history.iter().map(|(speaker, text, call)| (*speaker, text.as_str(), Option::as_ref(call))),
             );
             let mut planner = Planner::new(record, tools(), Arc::clone(similarity));
@@ -137,10 +137,33 @@ fn the_last_turn_gets_the_right_calls_or_rightly_none() {
         ("What happens if I cancel booking HB-7002?", ""),
         ("Is the pool open on Saturday?", ""),
         ("Is the pool open on March ninth?", ""),
+        ("Cancel booking HB-7002 and keep HB-7003.", "cancel_booking{booking_id:HB-7002}"),
         ("Good evening!", ""),
     ];
     let wrong = cases.iter().map(|(script, wanted)| (script, play(script).pop().unwrap(), wanted));
     assert_eq!(wrong.filter(|(_, got, wanted)| got != *wanted).collect::<Vec<_>>(), []);
+}
+
+#[test]
+fn no_act_follows_from_a_question_a_refusal_or_a_change_of_mind() {
+    let booked = "Book a table for two on March ninth at 7 pm, under Ada Quill, on 415-555-0132.";
+    for script in [
+        "Cancel booking HB-7002. Actually, no.",
+        "Cancel booking HB-7002. No, keep it.",
+        "If I cancel booking HB-7002, will I get a refund?",
+        "I tried to cancel booking HB-7002 yesterday. Did it go through?",
+        "I refuse to cancel booking HB-7002.",
+        "I want to cancel a booking. | Never mind. | My booking number is HB-7002.",
+        "Cancel booking HB-7002. | What's the weather in Oslo? | And you did cancel booking HB-7002",
+        &format!("{booked} | I'll book later."),
+        &format!("{booked} | Okay, cancel that."),
+        &format!("{booked} | Yes. | Actually, make it 8 pm."),
+        "Book a table for two on March ninth at 7 pm. 415-555-0132. | Pardon. | Yes.",
+        "A table for Ann Smith. Book  Sam",
+    ] {
+        let last = play(script).pop().unwrap();
+        assert!(!last.contains("cancel_booking") && !last.contains("book_table"), "{script}: {last}");
+    }
 }
 
 #[test]

@@ -98,10 +98,18 @@ fn written(words: &[Word], at: usize) -> Option<(f64, usize)> {
 pub fn amount(words: &[Word], at: usize) -> Option<(f64, usize)> {
     let (mut value, mut end) = cardinal(words, at)?;
     let next = end + 1 + usize::from(is_at(words, end + 1, "and"));
+    let is_in_cents = is_at(words, end, "cents pence");
     if is_at(words, end, "dollar dollars euro euros pounds")
         && let Some((cents, after)) = small(words, next).filter(|(_, after)| is_at(words, *after, "cents pence"))
     {
         (value, end) = (((value * 100.0).round() + f64::from(cents)) / 100.0, after);
+    }
+    if is_at(words, end, "k") && words[end].is_joined {
+        (value, end) = (value * 1000.0, end + 1);
+    } else if words[at].gap.ends_with('.') && words[at].gap.contains(['$', '€', '£']) {
+        value = format!("0.{}", words[at].text).parse().ok()?;
+    } else if is_in_cents {
+        value /= 100.0;
     }
     let is_negative =
         (words[at].gap == "-" && !words[at].is_joined) || is_at(words, at.wrapping_sub(1), "minus negative");
@@ -144,7 +152,7 @@ pub fn code(words: &[Word], at: usize) -> Option<(String, usize)> {
 /// A code with no space in it, which [`code`] may have run together with its neighbours.
 pub fn written_code(words: &[Word], at: usize) -> Option<(String, usize)> {
     let is_linked = |word: &&Word| word.is_joined && ["", "-"].contains(&word.gap.as_str());
-    let end = at + 1 + words[at + 1..].iter().take_while(is_linked).count();
+    let end = at + 1 + words[at + 1..].iter().take(MAX_CODE_BYTES).take_while(is_linked).count();
     let is_telling =
         |(code, _): &(String, usize)| (code.len() > 4 && end == at + 1) || code.contains(char::is_alphabetic);
     code(&words[..end], at).filter(is_telling).filter(|_| !words[at].is_joined)

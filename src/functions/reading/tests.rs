@@ -46,6 +46,7 @@ fn values_are_read_as_they_are_said_and_as_they_are_written() {
         ("code", "order ORD-1234, or A B double seven, or eight hundred", "ORD-1234; AB77; 800"),
         ("number", "two hundred and fifty, $1,200.50, minus four, three point five", "250; 1200.5; -4; 3.5"),
         ("number", "twenty dollars and five cents", "20.05"),
+        ("number", "50 cents, $.50 or $2k", "0.5; 0.5; 2000"),
         ("seconds", "half an hour, or an hour and ten minutes", "1800; 4200"),
         ("email", "My email is M, G, O, N, Z, at gmail dot com.", "mgonz@gmail.com"),
         (

@@ -12,7 +12,7 @@ const FUNCTION_WORDS: &str = "a about actually after again all also am an and an
     some something sorry sure tell than thank thanks that that's the their them then there there's these they this those \
     to too uh um up us very want was we we'd we're well were what what's when where where's which who why will with \
     would yeah yes you you're your he's hm hmm oops ugh pls she's they're we'll we've when's whats wheres who's won't \
-    yep nope wait she'll he'll they'll it'll you'll you've doesn't didn't haven't hasn't aren't couldn't wouldn't";
+    yep nope wait pardon bye goodbye huh she'll he'll they'll it'll you'll you've doesn't didn't haven't hasn't aren't couldn't wouldn't";
 const TITLES: &str = "dr mr mrs ms prof st";
 
 #[derive(Clone, Debug)]

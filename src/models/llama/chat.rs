@@ -187,6 +187,15 @@ impl Chat {
         })
     }
 
+    /// Leaves its calls to the planner, whatever it was trained to do.
+    pub fn use_planner(&mut self) {
+        if !self.call_style.is_planned() {
+            (self.call_style, self.writes_calls) = (CallStyle::Coached, false);
+            let (tokenizer, closing) = (Arc::clone(&self.tokenizer), self.call_style.closing());
+            self.grammars = Grammars::new(tokenizer, self.vocabulary as usize, self.stops[0], closing).into();
+        }
+    }
+
     /// With random weights, the tokens that may follow the first `written` of a reply. They make it three sentences.
     pub fn forced(&self, written: usize) -> Option<&TokenMask> {
         self.forced.as_ref().map(|forced| forced.mask(written))

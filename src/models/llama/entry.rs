@@ -42,7 +42,8 @@ impl Architecture for Entry {
     }
 
     fn pull(_: Part, source: Source) -> Result<()> {
-        if Chat::load(source.checkpoint, Config::from_json(source.json)?.vocabulary)?.call_style.is_planned() {
+        let chat = Chat::load(source.checkpoint, Config::from_json(source.json)?.vocabulary)?;
+        if chat.call_style.is_planned() || source.config.thinker.use_planner {
             bert::similarity(source.config)?;
         }
         Tensors::open(source.checkpoint).map(drop)
