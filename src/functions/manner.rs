@@ -169,3 +169,8 @@ pub fn is_order(words: &[Word], is_verb: impl Fn(&Word) -> bool) -> bool {
 pub fn ends_request(words: &[Word]) -> bool {
     retraction(words).is_some_and(|end| !words[end..].iter().any(Word::is_content))
 }
+
+/// It tells of the caller, and asks for nothing.
+pub fn is_about_self(words: &[Word]) -> bool {
+    is_at(words, opening(words), "i i'm i've we we're we've") && !is_put(words)
+}

@@ -16,6 +16,15 @@ const ASKS_ABOUT_ACT: f32 = 1.0;
 const WANTS_ACT: f32 = 0.2;
 const CASE_MEANING: f32 = 0.8;
 const CHOICE_MEANING: f32 = 0.9;
+/// Things that need no function, written as a function's purpose is, and the least by which one must be likelier.
+const OTHER_TALK: [&str; 5] = [
+    "geography: Give a country's capital, size, population or distance.",
+    "history: Say when something happened or was founded.",
+    "general knowledge: Answer a question about a person, a language or a fact.",
+    "arithmetic: Count, add or convert numbers.",
+    "small talk: Listen to the user's story about their day.",
+];
+const OVER_OTHER_TALK: f32 = 0.1;
 /// Of a long turn, only this many of the last sentences are weighed.
 const MAX_SENTENCES: usize = 6;
 const MAX_EXAMPLES: usize = 16;
@@ -91,6 +100,17 @@ impl<'a> Matcher<'a> {
             .iter()
             .map(|(own, weight)| weight * self.cx.similarity.between(text.quote(part.clone()), own));
         each.fold(0.0, f32::max)
+    }
+
+    /// Whether some of the last turn's words lack the function's name, and are as like talk that needs no function.
+    pub fn is_other_talk(&self, within: Range<usize>) -> bool {
+        let text = self.cx.text(self.cx.turn);
+        let is_other = |part: Range<usize>| {
+            let other = OTHER_TALK.map(|own| self.cx.similarity.between(text.quote(part.clone()), own));
+            self.meaning(self.cx.turn, part) < other.into_iter().fold(0.0, f32::max) + OVER_OTHER_TALK
+        };
+        let mut parts = sentence_places(&text.words, within.clone()).take(MAX_SENTENCES);
+        self.profile.weigh(&text.words[within]).strength < 1.0 && parts.all(is_other)
     }
 
     /// Whether the last turn is a question that a sentence of the instructions answers better than this function would.

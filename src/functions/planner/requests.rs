@@ -228,6 +228,11 @@ impl<'a> Ranker<'a> {
             };
         // "Make it eight" after a booking must not quietly make a second.
         let is_amendment = link.was_called && manner::corrects(words) && profile.adds();
+        // "I ran for twenty minutes" asks for no timer.
+        let is_remark = !link.continues
+            && values < CONCLUSIVE
+            && manner::is_about_self(words)
+            && profile.weigh(words).strength < 1.0;
         let is_clear = intent.strength >= CLEAR;
         // "Yes, book it" just after the booking asks for no second one.
         let is_asked_for = is_clear && (profile.only_reads || !link.was_called);
@@ -236,6 +241,7 @@ impl<'a> Ranker<'a> {
             (score >= ENOUGH || (intent.has_verb && is_clear))
                 && (profile.only_reads || strength + (values - 1.5).max(0.0) >= LEAST_FOR_ACT)
                 && (is_clear || !manner::is_thanks(words))
+                && (values >= TELLING || !self.matchers[tool].is_other_talk(scope.focus.clone()))
                 && ((missing == 0 && values >= CONCLUSIVE)
                     || !self.matchers[tool].is_answered_already(missing == 0 && values >= TELLING))
         };
@@ -246,7 +252,7 @@ impl<'a> Ranker<'a> {
             && (goes_on || !manner::gives_up(cx.words()))
             && (link.continues || is_new());
         Ranked {
-            request: Request { tool, scope, needs_yes: is_held || is_amendment || score < SURE },
+            request: Request { tool, scope, needs_yes: is_held || is_amendment || is_remark || score < SURE },
             score,
             intent,
             is_touched,

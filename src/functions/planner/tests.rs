@@ -138,6 +138,8 @@ fn the_last_turn_gets_the_right_calls_or_rightly_none() {
         ("Is the pool open on Saturday?", ""),
         ("Is the pool open on March ninth?", ""),
         ("Cancel booking HB-7002 and keep HB-7003.", "cancel_booking{booking_id:HB-7002}"),
+        ("What is the capital of Spain?", ""),
+        ("How far is London from Paris?", ""),
         ("Good evening!", ""),
     ];
     let wrong = cases.iter().map(|(script, wanted)| (script, play(script).pop().unwrap(), wanted));
