@@ -110,6 +110,10 @@ impl<'a> CodeForm<'a> {
         forms.extend(self.examples.iter().find_map(|example| poured(example, &bare)));
         forms.extend((!is_phone && self.digits.is_none()).then(|| code.to_owned()));
         forms.push(bare.clone());
+        // A pattern may want "LT-4417".
+        forms.extend(
+            bare.find(char::is_numeric).filter(|at| *at > 0).map(|at| format!("{}-{}", &bare[..at], &bare[at..])),
+        );
         forms.extend([Some(international), poured("000-000-0000", &bare)].into_iter().flatten().filter(|_| is_phone));
         forms
     }

@@ -68,8 +68,9 @@ impl<'a> Field<'a> {
         let description = outer["description"].as_str().or(schema["description"].as_str()).unwrap_or_default();
         let (label, about) = (split_name(name), split(description));
         let form = CodeForm::new(description, &about);
+        let wants_digits = schema["pattern"].as_str().is_some_and(|own| own.contains("\\d") || own.contains("[0-9]"));
         let kind = match kind(schema, &label, &about) {
-            Kind::Text if form.has_lettered_example() => Kind::Code,
+            Kind::Text if form.has_lettered_example() || wants_digits => Kind::Code,
             kind => kind,
         };
         Self { name, schema, kind, is_required: false, label, about, form, description }

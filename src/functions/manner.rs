@@ -15,7 +15,7 @@ const HOLDS: &str = "not yet, not now, not right now, not today, not just yet, n
     let me ask, think about it, thinking about, thinking of, maybe later, might, may want, may need, no need, leave it, \
     call back, ring back, phone back, call you back, get back to you, let you know, rather not, just wondering, \
     just curious, just asking, not interested, don't want that, don't want one, \
-    ask him, ask her, keep it, talk it over, at some point, was going to";
+    when i'm ready, once i'm ready, ask him, ask her, keep it, talk it over, at some point, was going to";
 /// These take back what came before them, and something else may follow.
 const RETRACTIONS: &str = "never mind, nevermind, forget it, forget that, forget about, scratch that, not sure, \
     changed my mind, let me check, no idea, no clue";
@@ -53,7 +53,7 @@ pub fn asks_to_know(words: &[Word]) -> bool {
         ))
         || has_phrase(
             words,
-            "tell me, pull up, look up, check on, see if, see whether, check if, check whether, any news, any idea, like to know, want to know, need to know, wondering, what if, what happens, if i ended, if i were, would you charge, would i",
+            "tell me, haven't heard, heard nothing, pull up, look up, check on, see if, see whether, check if, check whether, any news, any idea, like to know, want to know, need to know, wondering, what if, what happens, if i ended, if i were, would you charge, would i",
         )
 }
 
@@ -173,4 +173,12 @@ pub fn ends_request(words: &[Word]) -> bool {
 /// It tells of the caller, and asks for nothing.
 pub fn is_about_self(words: &[Word]) -> bool {
     is_at(words, opening(words), "i i'm i've we we're we've") && !is_put(words)
+}
+
+/// It asks whether something is to be had.
+pub fn asks_for_stock(words: &[Word]) -> bool {
+    has_phrase(
+        words,
+        "do you have, have you got, you have any, whether you have, looking for, do you carry, do you stock, in stock, on the shelf",
+    )
 }

@@ -177,6 +177,8 @@ impl<'a> Profile<'a> {
             evidence.has_verb |= is_verb;
             ruled += usize::from(is_case);
         }
+        let searches = self.verb.as_ref().is_some_and(|verb| verb.is("search find check"));
+        evidence.strength += f32::from(searches && !self.fields.is_empty() && manner::asks_for_stock(clause));
         Evidence { is_ruled: ruled > 1, ..evidence }
     }
 

@@ -16,7 +16,8 @@ CANCEL = tool("cancel_order", "Cancel an order.", order_id={"type": "string"})
 )
 def test_it_calls_and_invents_no_value(start_server, call, monkeypatch, model, planner):
     monkeypatch.setattr("caller.PATIENCE", 600)
-    server = start_server(f"thinker.model = 'HuggingFaceTB/{model}'\nthinker.use_planner = {planner}\ntalker.enabled = false")
+    thinker = f"[thinker]\nmodel = 'HuggingFaceTB/{model}'\nuse_planner = {planner}"
+    server = start_server(f"talker.enabled = false\n{thinker}")
 
     def ask(text):
         events = call(server, session={"output_modalities": ["text"], "tools": [WEATHER, PLAY, CANCEL]}).ask(text)

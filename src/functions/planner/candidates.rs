@@ -11,7 +11,7 @@ use crate::functions::codes::Fit;
 use crate::functions::field::{Field, Kind};
 use crate::functions::manner;
 use crate::functions::profile::Profile;
-use crate::functions::reading::words::{Word, has_phrase, is_at, phrase_at, shares_stem};
+use crate::functions::reading::words::{Word, has_phrase, is_at, joined, phrase_at, shares_stem};
 use crate::functions::reading::{Mention, Said, Text, Time, small};
 use crate::functions::record::Record;
 
@@ -83,6 +83,10 @@ impl Setting<'_> {
             start = next;
         }
         let end = words.len() - words[start..].iter().rev().take_while(|word| word.is("please thanks thank")).count();
+        // "My login is".
+        let subject =
+            words[start..end].iter().take(4).position(|word| word.is("is")).filter(|_| is_at(words, start, "my our"));
+        let start = start + subject.map_or(0, |is| is + 1);
         let is_name = matches!(field.kind, Kind::Person | Kind::Place);
         let is_value = |word: &Word| word.is_content() && !self.profile.knows(word);
         let fits = if is_name {
@@ -92,8 +96,14 @@ impl Setting<'_> {
         };
         let is_answer =
             !self.text().source.contains('?') && !manner::is_yes(&words[start..]) && manner::is_reply(words);
-        let value = json!(self.text().quote(start..end));
-        let is_sound = is_answer && fits && words[start..end].iter().any(is_value) && field.allows(&value);
+        let is_spelled = end - start > 2 && words[start..end].iter().all(Word::is_letter);
+        let value = json!(if is_spelled {
+            joined(&words[start..end]).replace(' ', "")
+        } else {
+            self.text().quote(start..end).into()
+        });
+        let is_sound =
+            is_answer && fits && (is_spelled || words[start..end].iter().any(is_value)) && field.allows(&value);
         is_sound.then_some(Candidate { value, words: start..end, score: CUED, weight: 0.3 })
     }
 
@@ -147,6 +157,17 @@ impl Setting<'_> {
         self.text().mentions.iter().any(|other| other.words.contains(&at) && test(&other.said))
     }
 
+    /// The "one" of "that one".
+    fn is_pronoun(&self, at: &Range<usize>) -> bool {
+        let words = &self.text().words;
+        let follows = |list: &str| is_at(words, at.start.wrapping_sub(1), list);
+        // "The large one, please".
+        let is_described = has_phrase(&words[at.start.saturating_sub(3)..at.start], "that, this, the, no, wrong")
+            && words.get(at.end).is_none_or(|next| !next.runs_on() || !next.is_content());
+        let is_so = follows("that this the which another no") || is_described || is_at(words, at.end, "of on");
+        at.len() == 1 && words[at.start].is("one") && is_so
+    }
+
     fn is_money(&self, at: &Range<usize>) -> bool {
         let words = &self.text().words;
         words[at.start].gap.ends_with(['$', '€', '£'])
@@ -189,11 +210,6 @@ impl Setting<'_> {
         let runs_on = (is_number(at.end) && words[at.end].runs_on())
             || (is_number(at.start.wrapping_sub(1)) && words[at.start].runs_on());
         let is_digits = has_phrase(&words[at.start.saturating_sub(4)..at.end], "last two, last three, last four");
-        let is_pronoun = words[at.clone()].iter().all(|word| word.is("one"))
-            && (has_phrase(
-                &before[before.len().saturating_sub(2)..],
-                "that, this, the, which, another, no, wrong, on",
-            ) || is_at(words, at.end, "of on"));
         let is_counted = field.is_about(HEADS)
             && (is_at(words, at.end, HEADS)
                 || phrase_at(words, at.end, "of us").is_some()
@@ -204,7 +220,7 @@ impl Setting<'_> {
         let mut counted = words[at.end..].iter().take(2).take_while(|next| next.runs_on() && next.is_content());
         let counts_its_own = counted.any(|next| shares_stem(&field.about, next) || self.profile.is_named_by(next));
         Some(match () {
-            _ if is_pronoun || runs_on || is_digits || (is_length && field.unit().is_some()) => return None,
+            _ if self.is_pronoun(at) || runs_on || is_digits || (is_length && field.unit().is_some()) => return None,
             _ if self.is_money(at) && field.is_about(MONEY) => CUED + 1.0,
             _ if self.is_money(at) => -3.0,
             _ if is_counted => CUED,
@@ -238,6 +254,7 @@ impl Setting<'_> {
         let is_telling = code.len() > 3 || code.contains(char::is_alphabetic);
         let score = match field.form.fit(code) {
             Fit::Wrong => return None,
+            _ if self.is_pronoun(at) => return None,
             _ if is_other => -3.0,
             _ if is_house => CUED,
             Fit::Exact if is_telling => CUED + 0.01 * code.len() as f32,
@@ -267,6 +284,7 @@ impl Setting<'_> {
             follows("name is, name is is, name's, this is, i'm, i am, under, name of, name, she's, he's");
         let is_own = !field.is_named("recipient to contact doctor provider employee");
         let is_alone = at.len() > 1
+            || (field.kind == Kind::Place && is_at(words, at.end, "to"))
             || words.get(at.end).is_none_or(|next| {
                 next.opens_sentence
                     || (!next.runs_on()
@@ -395,6 +413,9 @@ impl Setting<'_> {
         let side = |list: &str| field.label.iter().any(|word| word.is(list));
         let lead = before.clone().find(|word| !word.is("the my on at our"));
         let is_source = lead.is_some_and(|word| word.is("from between leaving starting departing"))
+            || (field.kind == Kind::Place
+                && is_at(words, at.end, "to")
+                && words.get(at.end + 1).is_some_and(|next| next.is_capital))
             || before.clone().any(|word| word.is("out")) && lead.is_some_and(|word| word.is("of"))
             || before.clone().take(2).any(|word| word.is("in") && field.kind == Kind::Date);
         let is_target = lead.is_some_and(|word| {

@@ -9,6 +9,7 @@ use super::context::{Context, Scope};
 use super::filling::Filling;
 use super::intent::{Intent, Matcher};
 use super::questions::{asked_field, lead};
+use crate::functions::field::Kind;
 use crate::functions::profile::Profile;
 use crate::functions::reading::small;
 use crate::functions::reading::words::has_phrase;
@@ -69,6 +70,8 @@ struct Ranked {
     is_wanted: bool,
     /// The last turn gave it values, and it lacks none.
     is_ready: bool,
+    /// It has just been asked for, and lacks a value that another function might offer.
+    lacks_offer: bool,
 }
 
 /// What the caller's recent turns add up to for a function.
@@ -164,11 +167,15 @@ impl<'a> Ranker<'a> {
             // Words that are about one function do not ask for the next best.
             let mut touched = ranked.into_iter().filter(|own| own.is_touched);
             let first = touched.next().filter(|own| own.is_wanted);
-            let mut wanted = touched.filter(|own| own.is_wanted);
-            // An act may have been waiting for what a look-up has now found.
-            let has_looked = first.as_ref().is_some_and(|own| is_called(own.request.tool) && self.reads(own));
-            let then = wanted
-                .find(|own| has_looked && !self.reads(own) && own.intent.has_verb && own.intent.strength >= CLEAR);
+            let then = first.as_ref().and_then(|first| {
+                if !self.reads(first) {
+                    // A look-up may find the identifier or the time that an act lacks.
+                    return touched.find(|own| first.lacks_offer && self.reads(own) && own.is_ready);
+                }
+                // And an act may have been waiting for what one has now found.
+                let is_waiting = |own: &Ranked| own.is_wanted && own.intent.has_verb && own.intent.strength >= CLEAR;
+                touched.find(|own| is_called(first.request.tool) && !self.reads(own) && is_waiting(own))
+            });
             first.into_iter().chain(then).collect()
         });
         due.retain(|own| !is_called(own.request.tool) && (self.reads(own) || !manner::holds_back(words)));
@@ -257,6 +264,8 @@ impl<'a> Ranker<'a> {
             intent,
             is_touched,
             is_wanted,
+            lacks_offer: !link.continues
+                && filling.missing(profile).any(|field| matches!(field.kind, Kind::Code | Kind::Time)),
             is_ready: link.gives && missing == 0,
         }
     }

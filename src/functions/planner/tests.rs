@@ -140,6 +140,8 @@ fn the_last_turn_gets_the_right_calls_or_rightly_none() {
         ("Cancel booking HB-7002 and keep HB-7003.", "cancel_booking{booking_id:HB-7002}"),
         ("What is the capital of Spain?", ""),
         ("How far is London from Paris?", ""),
+        ("Leeds to Bath by taxi, please.", "order_taxi{from_city:Leeds,to_city:Bath}"),
+        ("I'd like to book a table on March ninth.", "find_tables{date:2027-03-09}"),
         ("Good evening!", ""),
     ];
     let wrong = cases.iter().map(|(script, wanted)| (script, play(script).pop().unwrap(), wanted));
@@ -161,6 +163,8 @@ fn no_act_follows_from_a_question_a_refusal_or_a_change_of_mind() {
         &format!("{booked} | Okay, cancel that."),
         &format!("{booked} | Yes. | Actually, make it 8 pm."),
         "Book a table for two on March ninth at 7 pm. 415-555-0132. | Pardon. | Yes.",
+        "Cancel booking HB-7002, but not now. | I'll ring when I'm ready.",
+        "I want to cancel a booking. | Yes, that one.",
         "A table for Ann Smith. Book  Sam",
     ] {
         let last = play(script).pop().unwrap();

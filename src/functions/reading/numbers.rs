@@ -175,7 +175,9 @@ fn piece(words: &[Word], at: usize, is_first: bool) -> Option<(String, usize)> {
             Some((if small(words, at + 1).is_some_and(|(n, _)| n > 9) { "" } else { "00" }.into(), at + 1))
         }
         "dash" | "hyphen" if !is_first => Some(("-".into(), at + 1)),
-        "a" if !is_first && word.is_capital && word.runs_on() => Some(("A".into(), at + 1)),
+        "a" if !is_first && word.is_capital && (word.runs_on() || words[at - 1].is_letter()) => {
+            Some(("A".into(), at + 1))
+        }
         "a" | "i" if !(touches || (word.is_capital && leads_on)) => None,
         _ if digit(at).is_some() => digit(at).map(|(digits, end)| (digits.to_string(), end)),
         _ if word.is(ALPHABET)

@@ -77,6 +77,7 @@ fn values_are_read_as_they_are_said_and_as_they_are_written() {
             "2027-06-06; 2027-06-10; 2027-03-08; 2027-02-28",
         ),
         ("month", "last month, October, or May 2025", "2027-02-01; 2026-10-01; 2025-05-01"),
+        ("code", "Booking P, T, six, one, M, A.", "PT61MA"),
         ("code", "Charlie Foxtrot eight three Whiskey Lima", "CF83WL"),
     ];
     let wrong = cases.iter().map(|(kind, text, wanted)| (text, read(kind, text), wanted));
