@@ -6,6 +6,7 @@
 
 use crate::models::roles::TimedWord;
 use crate::models::segments::{ROW, SECOND, loud_rows};
+use crate::models::vad::has_speech;
 
 const MARGIN: usize = SECOND * 240 / 1000;
 const FADE: usize = SECOND * 60 / 1000;
@@ -24,12 +25,12 @@ impl Margins {
     /// For a window that may begin and end inside a word.
     pub const EXCERPT: Self = Self { before: MARGIN, after: MARGIN, fade: FADE };
 
-    /// What the window's own quiet lacks.
+    /// What the window's own quiet lacks. Noise gets none, since between margins it is taken for a word.
     pub fn missing_from(window: &[f32]) -> Self {
         let is_loud = loud_rows(window);
         let missing = |quiet: Option<usize>| quiet.map_or(0, |rows| MARGIN.saturating_sub(rows * ROW));
         let [before, after] = [is_loud.iter().position(|is| *is), is_loud.iter().rev().position(|is| *is)].map(missing);
-        Self { before, after, fade: 0 }
+        if before + after > 0 && has_speech(window) { Self { before, after, fade: 0 } } else { Self::default() }
     }
 
     pub fn around(self, window: &[f32]) -> Vec<f32> {
