@@ -102,7 +102,8 @@ impl Link {
         let was_called = cx.calls(before..cx.turn).any(|call| call.name == profile.tool.name);
         let gives = filling.weight_of(cx.turn) > 0.0;
         // The call may have been made at a pause, before the caller had finished.
-        let was_early = profile.only_reads && earlier.last().is_some_and(|last| last.call.is_some());
+        let is_untold = earlier.last().is_some_and(|last| last.call.is_some());
+        let was_early = profile.only_reads && is_untold && !manner::is_put(words);
         let follows_up = was_called && gives && (was_early || manner::follows_up(words));
         let is_yes = manner::is_yes(words) && scope.start < cx.turn && !was_called;
         let asked = cx.record.question_before(cx.turn).and_then(|question| asked_field(question, profile));
