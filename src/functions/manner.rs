@@ -9,7 +9,7 @@ const REQUESTS: &str = "please, can you, could you, would you, will you, can i, 
     i'd like, we'd like, would like, i'd love, i want, we want, i need, we need, i wanna, let's, help me, go ahead, \
     i'll take, i'll have, is it possible, i have to, calling to, looking to, looking for, hoping to, trying to, needs";
 const YES: &str = "yes, yeah, yep, yup, sure, correct, that's right, that is right, go ahead, go for it, do it, \
-    please do, sounds good, looks good, confirm, confirmed, perfect, absolutely, exactly, ok, okay, i'm ready";
+    please do, sounds good, looks good, confirm, confirmed, perfect, absolutely, exactly, i'm ready";
 /// These put off all that the turn asks for.
 const HOLDS: &str = "not yet, not now, not right now, not today, not just yet, not ready, hold off, let me think, \
     let me ask, think about it, thinking about, thinking of, maybe later, might, may want, may need, no need, leave it, \
@@ -76,7 +76,11 @@ pub fn is_negated(words: &[Word], at: usize) -> bool {
 }
 
 pub fn is_yes(words: &[Word]) -> bool {
-    has_phrase(words, YES) && !has_phrase(words, "no, not, isn't, wrong, but, don't, wait") && !asks_to_know(words)
+    // Before a longer remark, "okay" only shows that the caller has heard.
+    let is_okay = has_phrase(words, "ok, okay") && words.len() <= 4;
+    (is_okay || has_phrase(words, YES))
+        && !has_phrase(words, "no, not, isn't, wrong, but, don't, wait")
+        && !asks_to_know(words)
 }
 
 /// "Not yet", or "don't do it".

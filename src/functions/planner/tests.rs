@@ -165,6 +165,7 @@ fn no_act_follows_from_a_question_a_refusal_or_a_change_of_mind() {
         "Book a table for two on March ninth at 7 pm. 415-555-0132. | Pardon. | Yes.",
         "Cancel booking HB-7002, but not now. | I'll ring when I'm ready.",
         "I want to cancel a booking. | Yes, that one.",
+        "Do I have to cancel booking HB-7002 today? | Okay. We are still planning to come.",
         "A table for Ann Smith. Book  Sam",
     ] {
         let last = play(script).pop().unwrap();
