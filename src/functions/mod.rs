@@ -31,6 +31,7 @@ pub const MAX_TOOLS: usize = 128;
 /// The most calls in one reply.
 pub const MAX_CALLS: usize = 16;
 const MAX_NAME_BYTES: usize = 64;
+const MAX_SUMMARY_CHARS: usize = 200;
 const MAX_SCHEMA_BYTES: usize = 16 << 10;
 
 pub struct Tool {
@@ -108,6 +109,11 @@ impl Tool {
             parameters["required"] = names.into();
         }
         Self { name: self.name.clone(), description: self.description.clone(), parameters, grammar: Default::default() }
+    }
+
+    /// The start of its description's first line.
+    pub fn summary(&self) -> Option<String> {
+        Some(self.description.trim().lines().next()?.chars().take(MAX_SUMMARY_CHARS).collect())
     }
 
     pub fn signature(&self) -> Value {

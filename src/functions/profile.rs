@@ -26,7 +26,6 @@ const ACTS: [&str; 8] = [
 const HANDOFFS: &str = "human agent operator representative person someone somebody manager supervisor staff";
 const CONFIRMS: &str = "confirm, confirms, confirmed, confirming, get confirmation, for confirmation, \
     customer's confirmation, caller's confirmation, to agree, agrees, has agreed, yes";
-const MAX_PURPOSE_CHARS: usize = 200;
 const VAGUE: &str = "current info information detail details function tool use user caller customer given specific \
     existing new return returns specified provided";
 
@@ -184,8 +183,7 @@ impl<'a> Profile<'a> {
 
     /// Its name and the start of its description, as one line.
     pub fn purpose(&self) -> String {
-        let line = self.tool.description.trim().lines().next().unwrap_or_default();
-        format!("{}: {}", joined(&split_name(&self.tool.name)), String::from_iter(line.chars().take(MAX_PURPOSE_CHARS)))
+        format!("{}: {}", joined(&split_name(&self.tool.name)), self.tool.summary().unwrap_or_default())
     }
 
     /// The cases in which the instructions want it called.

@@ -19,7 +19,6 @@ const LISTED: &str = "Answer the question with function calls and nothing else, 
 
 These are the tools:
 ";
-const MAX_DESCRIPTION_CHARS: usize = 200;
 
 pub struct FewShot {
     pub tokens: Vec<u32>,
@@ -63,6 +62,5 @@ pub fn told(message: &Message) -> Option<String> {
 }
 
 fn purpose(tool: &Tool) -> String {
-    let line = tool.description.trim().lines().next().map_or_else(|| tool.name.replace('_', " "), String::from);
-    line.chars().take(MAX_DESCRIPTION_CHARS).collect()
+    tool.summary().unwrap_or_else(|| tool.name.replace('_', " "))
 }
