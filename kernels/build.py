@@ -4,7 +4,7 @@
     python kernels/build.py            after changing a kernel
     python kernels/build.py --check    fails unless kernels/built is what the sources compile to
 
-A kernel that spills registers or keeps an array in local memory fails either way.
+A kernel that spills registers, keeps an array in local memory, or whose wgmma cannot overlap fails either way.
 """
 
 import ctypes
@@ -17,8 +17,8 @@ from pathlib import Path
 import zstandard
 
 HERE = Path(__file__).parent
-# Each cubin also runs on the later minor versions of its generation. Newer generations compile the PTX.
-TARGETS = {"sm_80.cubin": "sm_80", "sm_89.cubin": "sm_89", "sm_90.cubin": "sm_90", "compute_80.ptx": "compute_80"}
+# The first also runs on sm_86 and sm_89. Generations after sm_90 compile the PTX.
+TARGETS = {"sm_80.cubin": "sm_80", "sm_90.cubin": "sm_90a", "compute_80.ptx": "compute_80"}
 
 
 def strings(texts: list[bytes]) -> ctypes.Array[ctypes.c_char_p]:
@@ -46,12 +46,15 @@ def compile_for(architecture: str) -> tuple[bytes, str]:
     options = [f"-arch={architecture}", "-std=c++17", "--ptxas-options=-v"]
     failed = nvrtc.nvrtcCompileProgram(program, len(options), strings([option.encode() for option in options]))
     log = result("ProgramLog").decode().rstrip("\0")
-    if failed or "warning" in log:
+    if failed or "warning" in log or "Performance Loss" in log:
         raise SystemExit(f"{architecture}:\n{log}")
     if architecture.startswith("sm"):
         return result("CUBIN"), log
+    ptx = result("PTX")
+    if re.search(rb"ld\.global\.nc(?!\.L1::no_allocate)", ptx):
+        raise SystemExit("the compiler takes a pointer's memory for constant, and may read it ahead of await_inputs")
     # A driver refuses PTX that is labelled newer than itself. The kernels use nothing that CUDA 12.0 lacks.
-    return re.sub(rb"(?m)^\.version \S+", b".version 8.0", result("PTX")), log
+    return re.sub(rb"(?m)^\.version \S+", b".version 8.0", ptx), log
 
 
 def check_registers(name: str, log: str) -> None:

@@ -1,14 +1,9 @@
 // What several kernels share. The constants and layouts here are mirrored in src/compute/cuda.
 
-// Weights are stored by tile of 16 outputs, then by block of 64 inputs, then by output. In a gated layer a tile is
-// 8 outputs and then their 8 gates. An int8 weight is (byte - 128) times the step of its output's block.
-constexpr int TILE = 16;
-constexpr int BLOCK = 64;
-constexpr int PAGE = 32;
 constexpr float LOWEST = -1e30f;
 constexpr float LOG2_E = 1.44269504f;
 
-enum Activation { NONE, RELU, GELU, GELU_TANH, TANH, SILU, SWIGLU, TANH_SIGMOID, GLU };
+enum Activation { NONE, RELU, GELU, GELU_TANH, TANH, SILU, SWIGLU, TANH_SIGMOID, GLU, GEGLU, RELU2, ELU };
 
 // Saturates, so that no activation ever becomes infinite.
 DEVICE unsigned to_halves(float low, float high) {
@@ -51,6 +46,9 @@ DEVICE float activate(int activation, float a, float b) {
         case RELU: return fmaxf(a, 0.0f);
         case GELU: return 0.5f * a * (1.0f + erff(a * 0.70710678f));
         case GELU_TANH: return a * sigmoid(a * (1.5957691f + 0.07135482f * a * a));
+        case GEGLU: return a * sigmoid(a * (1.5957691f + 0.07135482f * a * a)) * b;
+        case RELU2: return a > 0.0f ? a * a : 0.0f;
+        case ELU: return a > 0.0f ? a : __expf(a) - 1.0f;
         case TANH: return 2.0f * sigmoid(2.0f * a) - 1.0f;
         case SILU: return a * sigmoid(a);
         case GLU: return a * sigmoid(b);
@@ -60,48 +58,11 @@ DEVICE float activate(int activation, float a, float b) {
     }
 }
 
-// The end of a product: bias, activation and residuals are applied while the sums are still in registers.
-struct Output {
-    float* values;
-    const float* bias;
-    // Null, or a tensor whose rows line up with the output's.
-    const float* skip;
-    int rows, cols, activation, accumulate;
-};
-
-DEVICE void store(const Output& out, int row, int col, float value) {
-    if (col >= out.cols) return;
-    const size_t at = static_cast<size_t>(row) * out.cols + col;
-    if (out.skip) value += out.skip[at];
-    out.values[at] = out.accumulate ? out.values[at] + value : value;
-}
-
-// Takes the sums of outputs `place` and `place + 8` of a tile.
-DEVICE void finish(const Output& out, int row, int tile, int place, float first, float second) {
-    first += out.bias[tile * TILE + place];
-    second += out.bias[tile * TILE + place + 8];
-    const bool is_gated = out.activation >= SWIGLU;
-    store(out, row, tile * (is_gated ? 8 : TILE) + place, activate(out.activation, first, second));
-    if (!is_gated) store(out, row, tile * TILE + place + 8, activate(out.activation, second, 0.0f));
-}
-
-// Where an output row of a convolution finds its first tap among the staged rows, and its row of the skip tensor.
-struct Sources {
-    int staged, skip;
-};
-
-// One row of a step. A row that only pads a batch has a length of zero. It sees no position before `first_seen`.
-struct Row {
-    int position, length, first_page, first_seen;
-};
-
-// The rows of one sequence.
-struct Span {
-    int first_row, rows, length, first_page;
-};
-
-// One layer's keys and values: by page, head, keys or values, token and dimension. A head is padded to `DIM`.
-template <int DIM>
-DEVICE size_t keys_at(int page, int page_size, int head) {
-    return static_cast<size_t>(page) * page_size + head * 2 * PAGE * DIM;
+// The `count` blocks that share a counter each write their part of a result, and then call this. It is true in the one
+// that comes last, which may then read every part. No block waits for another, and the counter is left at zero.
+DEVICE bool is_last_block(unsigned* counter, int count, int& shared_answer) {
+    __syncthreads();
+    if (threadIdx.x == 0) shared_answer = take_ticket(counter, count - 1) == count - 1u;
+    __syncthreads();
+    return shared_answer;
 }

@@ -1,21 +1,24 @@
 // The operations of a conformer and of its transducer.
 
-// A block takes a row. Each tap names its row of `x`, counted from one, or zero for zeros. The biases follow the weights.
+// Each tap names its row of `x`, counted from one, or zero for zeros. The biases follow the weights.
 KERNEL(ROW_THREADS, 1)
 depthwise(const float* x, int cols, const int* taps, int count, const float* weights, int activation, float* out) {
+    await_inputs();
+    const int col = thread_col();
+    if (col >= cols) return;
     taps += static_cast<size_t>(blockIdx.x) * count;
-    for (int col = threadIdx.x; col < cols; col += ROW_THREADS) {
-        float sum = weights[count * cols + col];
-        for (int tap = 0; tap < count; tap++) {
-            if (taps[tap]) sum += weights[tap * cols + col] * x[static_cast<size_t>(taps[tap] - 1) * cols + col];
-        }
-        out[static_cast<size_t>(blockIdx.x) * cols + col] = activate(activation, sum, 0.0f);
+    float sum = weights[count * cols + col];
+#pragma unroll 4
+    for (int tap = 0; tap < count; tap++) {
+        sum += weights[tap * cols + col] * (taps[tap] ? x[static_cast<size_t>(taps[tap] - 1) * cols + col] : 0.0f);
     }
+    out[static_cast<size_t>(blockIdx.x) * cols + col] = activate(activation, sum, 0.0f);
 }
 
 // A block takes a row, which has the input, forget, cell and output gates side by side.
 KERNEL(ROW_THREADS, 1)
 lstm_cell(const float* gates, int cols, float* cell, float* hidden) {
+    await_inputs();
     const size_t start = static_cast<size_t>(blockIdx.x) * cols;
     gates += 4 * start;
     for (int col = threadIdx.x; col < cols; col += ROW_THREADS) {
@@ -36,6 +39,7 @@ constexpr int RELATIVE_SHARE = 4;
 KERNEL(ROW_THREADS, 1)
 attend_relative(const float* x, const Query* queries, int rows, int heads, int dim, const float* positions,
                 const float* biases, float* out) {
+    await_inputs();
     if (warp_row() >= rows * heads) return;
     const Query query = queries[warp_row() / heads];
     const int width = heads * dim, lane = threadIdx.x % 32, first = warp_row() % heads * dim + lane;

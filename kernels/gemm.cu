@@ -1,138 +1,120 @@
 // Products of many rows on the tensor cores. A convolution is the same product, whose taps are offsets into the
-// staged rows, so nothing is unfolded. Three blocks of inputs are in shared memory or on their way at any time.
+// staged rows, so nothing is unfolded. Several blocks of inputs are in shared memory or on their way at any time.
 
-constexpr int STAGES = 3;
-
-template <bool INT8, int SIDE>
-struct GemmStage {
-    uint4 inputs[SIDE * 8];
-    uint4 weights[SIDE * (INT8 ? 4 : 8)];
-    uint4 steps[SIDE / 8];
+template <Format FORMAT, int ROWS, int COLS, int STAGES>
+union GemmShared {
+    struct {
+        uint4 inputs[STAGES][ROWS * 8];
+        uint4 weights[STAGES][COLS * WEIGHT_CHUNKS<FORMAT>];
+        uint4 steps[STAGES][COLS / 8];
+    } stages;
+    Sums<ROWS, COLS> sums;
 };
 
-struct Operands {
-    const half* staged;
-    // Null, or what each staged row was divided by.
-    const float* scales;
-    const uint4* weights;
-    const uint4* steps;
-    // Null if each output row has the staged row and the skip row of its own number.
-    const Sources* sources;
-    int tiles, blocks, taps, dilation;
-};
+// Gives a function that starts the copies of the work's `k`th block of inputs, as one group. Past an edge the last row
+// or tile is read again, and its sums are not stored.
+template <int THREADS, Format FORMAT, int ROWS, int COLS, int STAGES>
+DEVICE auto fetcher(const Product& p, const Work& work, GemmShared<FORMAT, ROWS, COLS, STAGES>& shared) {
+    constexpr int CHUNKS = WEIGHT_CHUNKS<FORMAT>, INPUTS = ROWS * 8 / THREADS, WEIGHTS = COLS * CHUNKS / THREADS;
+    const int thread = threadIdx.x;
+    // Where this thread's chunks of the first block are. In 32 bits they take half the registers that pointers would.
+    const auto first_run = [&](int tile) { return min(static_cast<int>(blockIdx.y) * (COLS / TILE) + tile, p.tiles - 1) * p.taps * p.blocks; };
+    unsigned inputs[INPUTS], weights[WEIGHTS];
+#pragma unroll
+    for (int turn = 0; turn < INPUTS; turn++) inputs[turn] = input_row(p, work, min((turn * THREADS + thread) / 8, work.count - 1)) * 8u * p.blocks + thread % 8;
+#pragma unroll
+    for (int turn = 0; turn < WEIGHTS; turn++) weights[turn] = 1u * TILE * CHUNKS * first_run((turn * THREADS + thread) / (TILE * CHUNKS)) + thread % (TILE * CHUNKS);
+    const unsigned steps = 2 * first_run(thread / 2) + thread % 2;
 
-// A block of threads computes a square of `SIDE`, and a warp `SIDE / 2` rows by 32 outputs of that.
-template <bool INT8, int SIDE>
-DEVICE void gemm(const Operands& in, const Output& out) {
-    constexpr int THREADS = 2 * SIDE, CHUNKS = INT8 ? 4 : 8, DOWN = SIDE / 32;
-    typedef GemmStage<INT8, SIDE> Stages[STAGES];
-    SHARED_BY_LAUNCH(Stages, stages);
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, group = lane / 4, place = lane % 4;
-    const int top = blockIdx.x * SIDE, first_tile = blockIdx.y * (SIDE / TILE);
-    const int warp_top = warp % 2 * (SIDE / 2), warp_left = warp / 2 * 32, depth = in.taps * in.blocks;
-    const bool has_work = top + warp_top < out.rows && first_tile + warp_left / TILE < in.tiles;
-
-    // Past an edge the last row or tile is read again, and its sums are not stored.
-    int first_taps[SIDE * 8 / THREADS];
+    return [&p, &work, &shared, inputs, weights, steps](int k) {
+        const unsigned depth = work.first + k, stage = k % STAGES, thread = threadIdx.x;
+        if (work.first + k < work.end) {
+            const unsigned tap = p.taps == 1 ? 0 : depth / p.blocks, ahead = 8 * (depth + tap * (p.dilation - 1) * p.blocks);
+            // Each turn is a multiple of eight rows on, so all are swizzled alike.
+            const int place = swizzled<8>(thread / 8, thread % 8);
 #pragma unroll
-    for (int turn = 0; turn < SIDE * 8 / THREADS; turn++) {
-        const int row = min(top + turn * (THREADS / 8) + static_cast<int>(threadIdx.x) / 8, out.rows - 1);
-        first_taps[turn] = in.sources ? in.sources[row].staged : row;
-    }
-    const auto fetch = [&](int k) {
-        if (k < depth) {
-            GemmStage<INT8, SIDE>& stage = stages[k % STAGES];
-            const int tap = k / in.blocks, block = k - tap * in.blocks;
-#pragma unroll
-            for (int turn = 0; turn < SIDE * 8 / THREADS; turn++) {
-                const int row = turn * (THREADS / 8) + threadIdx.x / 8, chunk = threadIdx.x % 8;
-                const size_t source = first_taps[turn] + tap * in.dilation;
-                copy_async(&stage.inputs[swizzled<8>(row, chunk)], in.staged + (source * in.blocks + block) * BLOCK + chunk * 8);
+            for (int turn = 0; turn < INPUTS; turn++) {
+                copy_async(&shared.stages.inputs[stage][turn * THREADS + place], static_cast<const uint4*>(p.x) + (inputs[turn] + ahead));
             }
-            const auto run = [&](int tile) { return static_cast<size_t>(min(first_tile + tile, in.tiles - 1)) * depth + k; };
 #pragma unroll
-            for (int turn = 0; turn < SIDE * CHUNKS / THREADS; turn++) {
-                const int at = turn * THREADS + threadIdx.x, row = at / CHUNKS;
-                const uint4* source = in.weights + run(row / TILE) * TILE * CHUNKS + at % (TILE * CHUNKS);
-                copy_async(&stage.weights[INT8 ? at : swizzled<8>(row, at % 8)], source);
+            for (int turn = 0; turn < WEIGHTS; turn++) {
+                const uint4* source = of_expert(work, p.weights) + (weights[turn] + depth * TILE * CHUNKS);
+                copy_async(&shared.stages.weights[stage][turn * THREADS + (FORMAT == INT8 ? thread : place)], source);
             }
-            if (INT8 && threadIdx.x < SIDE / 8) copy_async(&stage.steps[threadIdx.x], in.steps + run(threadIdx.x / 2) * 2 + threadIdx.x % 2);
+            if (FORMAT == INT8 && thread < COLS / 8) {
+                copy_async(&shared.stages.steps[stage][thread], reinterpret_cast<const uint4*>(of_expert(work, p.steps)) + (steps + 2 * depth));
+            }
         }
         end_copy_group();
     };
+}
 
-    float sums[DOWN][4][4] = {};
+// One tile's weights in a stage, as the left operands of its four quarters.
+template <Format FORMAT, int ROWS, int COLS, int STAGES>
+DEVICE void load_tile(unsigned (&a)[4][4], const GemmShared<FORMAT, ROWS, COLS, STAGES>& shared, int stage, int tile) {
+    const int lane = threadIdx.x % 32;
+    const uint4* weights = shared.stages.weights[stage];
+    if constexpr (FORMAT == INT8) {
+        const half* own = reinterpret_cast<const half*>(shared.stages.steps[stage]) + tile * TILE + lane / 4;
+        const uint4 upper = load_whole(weights + 64 * tile + lane), lower = load_whole(weights + 64 * tile + 32 + lane);
+        const half steps[2] = {own[0], own[8]};
+#pragma unroll
+        for (int quarter = 0; quarter < 4; quarter++) dequantise(a[quarter], upper, lower, steps, quarter);
+    } else {
+#pragma unroll
+        for (int quarter = 0; quarter < 4; quarter++) load_matrices(a[quarter], weights + swizzled<8>(tile * TILE + lane % 16, 2 * quarter + lane / 16));
+    }
+}
+
+// A block computes a square of `SIDE`, and a warp two tiles of that for half of its rows.
+template <Format FORMAT, int SIDE>
+DEVICE void gemm(const Product& p) {
+    constexpr int STAGES = 3;
+    typedef GemmShared<FORMAT, SIDE, SIDE, STAGES> Shared;
+    SHARED_BY_LAUNCH(Shared, shared);
+    await_inputs();
+    const Work work = work_of<SIDE>(p);
+    if (work.count == 0) return;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, top = warp % 2 * (SIDE / 2), tile = warp / 2 * 2;
+    const bool has_work = top < work.count && static_cast<int>(blockIdx.y) * (SIDE / TILE) + tile < p.tiles;
+    const auto fetch = fetcher<2 * SIDE>(p, work, shared);
+
+    float sums[2][SIDE / 16][4] = {};
+#pragma unroll 1
     for (int k = 0; k < STAGES - 1; k++) fetch(k);
-    for (int k = 0; k < depth; k++) {
+#pragma unroll 1
+    for (int k = 0; k < work.end - work.first; k++) {
         await_copies<STAGES - 2>();
         // This stage has arrived for every thread, and all have finished with the one that is filled next.
         __syncthreads();
         fetch(k + STAGES - 1);
         if (!has_work) continue;
-        const GemmStage<INT8, SIDE>& stage = stages[k % STAGES];
-        uint4 bytes[4];
-        unsigned steps[4];
-        if (INT8) {
+        unsigned a[2][4][4];
+        load_tile(a[0], shared, k % STAGES, tile);
+        load_tile(a[1], shared, k % STAGES, tile + 1);
 #pragma unroll
-            for (int n = 0; n < 4; n++) {
-                bytes[n] = stage.weights[(warp_left + 8 * n) * 4 + lane];
-                steps[n] = 0x10001u * reinterpret_cast<const half*>(stage.steps)[warp_left + 8 * n + group];
-            }
-        }
+        for (int quarter = 0; quarter < 4; quarter++) {
 #pragma unroll
-        for (int part = 0; part < 4; part++) {
-            unsigned b[2][4];
+            for (int n = 0; n < SIDE / 16; n += 2) {
+                unsigned b[4];
+                load_matrices(b, &shared.stages.inputs[k % STAGES][swizzled<8>(top + 8 * n + lane % 8 + lane / 16 * 8, 2 * quarter + lane / 8 % 2)]);
 #pragma unroll
-            for (int tile = 0; tile < 2; tile++) {
-                if (INT8) {
-#pragma unroll
-                    for (int i = 0; i < 4; i++) {
-                        // 0x64 before a byte is the half 1024 + byte, and 0x6480 is 1024 + 128.
-                        const unsigned pair = __byte_perm(word(bytes[2 * tile + i / 2], part), 0x64u, i % 2 ? 0x4342 : 0x4140);
-                        b[tile][i] = offset_and_scale(pair, 0x64806480u, steps[2 * tile + i / 2]);
-                    }
-                } else {
-                    const int row = warp_left + tile * TILE + lane % 8 + lane / 16 * 8;
-                    load_matrices(b[tile], &stage.weights[swizzled<8>(row, 2 * part + lane / 8 % 2)]);
-                }
-            }
-#pragma unroll
-            for (int m = 0; m < DOWN; m++) {
-                unsigned a[4];
-                load_matrices(a, &stage.inputs[swizzled<8>(warp_top + 16 * m + lane % 16, 2 * part + lane / 16)]);
-#pragma unroll
-                for (int n = 0; n < 4; n++) mma_half(sums[m][n], a, b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
+                for (int i = 0; i < 4; i++) multiply<FORMAT>(sums[i / 2][n + i % 2], a[i / 2][quarter], b[i % 2 * 2], b[i % 2 * 2 + 1]);
             }
         }
     }
 
+    __syncthreads();
 #pragma unroll
-    for (int m = 0; m < 2 * DOWN; m++) {
-        const int row = top + warp_top + 8 * m + group;
-        if (row >= out.rows) continue;
-        const Sources sources = in.sources ? in.sources[row] : Sources{row, row};
-        const float scale = in.scales ? in.scales[sources.staged] : 1.0f;
-        Output own = out;
-        if (out.skip) own.skip += static_cast<long long>(sources.skip - row) * out.cols;
-#pragma unroll
-        for (int n = 0; n < 4; n++) {
-            const int tile = first_tile + warp_left / TILE + n / 2, at = m % 2 * 2 + n % 2;
-            const float first = sums[m / 2][n / 2 * 2][at], second = sums[m / 2][n / 2 * 2 + 1][at];
-            if (tile < in.tiles) finish(own, row, tile, 2 * place + n % 2, scale * first, scale * second);
-        }
-    }
+    for (int i = 0; i < SIDE / 8; i++) put_sums(p, shared.sums, tile + i % 2, top + i / 2 * 8, sums[i % 2][i / 2]);
+    if (static_cast<int>(threadIdx.x) < work.count) put_row(p, work, shared.sums, threadIdx.x, 0.0f);
+    finish<4>(p, work, column_of<SIDE>(p, work), shared.sums);
 }
 
-#define GEMM(name, INT8, SIDE)                                                                                       \
-    KERNEL(2 * SIDE, INT8 ? 1 : 2)                                                                                   \
-    name(const half* staged, const float* scales, const uint4* weights, const uint4* steps, const Sources* sources,  \
-         int tiles, int blocks, int taps, int dilation, float* values, const float* bias, const float* skip,         \
-         int rows, int cols, int activation, int accumulate) {                                                       \
-        gemm<INT8, SIDE>({staged, scales, weights, steps, sources, tiles, blocks, taps, dilation},                   \
-                         {values, bias, skip, rows, cols, activation, accumulate});                                  \
-    }
-
-GEMM(gemm_half_64, false, 64)
-GEMM(gemm_half_128, false, 128)
-GEMM(gemm_int8_64, true, 64)
-GEMM(gemm_int8_128, true, 128)
+PRODUCT_KERNEL(gemm_int8_64x64, 128, 3, gemm<INT8, 64>)
+PRODUCT_KERNEL(gemm_f16_64x64, 128, 4, gemm<F16, 64>)
+PRODUCT_KERNEL(gemm_bf16_64x64, 128, 4, gemm<BF16, 64>)
+PRODUCT_KERNEL(gemm_f32_64x64, 128, 2, gemm<F32, 64>)
+PRODUCT_KERNEL(gemm_int8_128x128, 256, 1, gemm<INT8, 128>)
+PRODUCT_KERNEL(gemm_f16_128x128, 256, 2, gemm<F16, 128>)
+PRODUCT_KERNEL(gemm_bf16_128x128, 256, 2, gemm<BF16, 128>)

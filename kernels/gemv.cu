@@ -1,93 +1,154 @@
 // Products of a few rows, which are bound by reading the weights. Those go from memory straight to registers, 16 bytes
-// to a load, and meet up to eight rows at once on the tensor cores, so a batch of eight costs what one row does.
+// to a load, and the first are on their way before the kernel that makes the inputs has finished.
 //
-// The inputs are rounded to tf32, which cannot overflow, so they need no staging. An RMS norm is a factor for each
-// row, and is applied at the end.
+// A warp takes a tile. In each round the block rounds some of every row's inputs to 16 bits, after scaling them so that
+// they cannot overflow. An RMS norm is a factor for each row, and is applied at the end.
 
-constexpr int GEMV_WARPS = 4;
+// The blocks of a round: a warp has 4 KB of weights in flight.
+template <Format FORMAT>
+constexpr int ROUND = FORMAT == INT8 ? 4 : 2;
 
-struct GemvSums {
-    float products[GEMV_WARPS][4][32];
-    float squares[GEMV_WARPS][8];
+template <Format FORMAT, int ROWS, int WARPS>
+union GemvShared {
+    // One is read while the other is written. An odd number of chunks keeps neighbouring rows in different banks.
+    struct {
+        uint4 inputs[ROWS][8 * ROUND<FORMAT> + 1];
+        float scales[ROWS];
+    } rounds[2];
+    Sums<ROWS, WARPS * TILE> sums;
 };
 
-// Weight `index` of the 16 that a lane holds of an output's block, as the bits of a float.
-template <bool INT8>
-DEVICE unsigned weight_bits(const uint4 (&run)[2], int index) {
-    if (!INT8) return __float_as_uint(half_of(run[index / 8], index % 8));
-    // 0x4b0000 before a byte is the float 2^23 + byte.
-    return __float_as_uint(__uint_as_float(__byte_perm(word(run[0], index / 4), 0x4b000000u, 0x7440 + index % 4)) - 8388736.0f);
+// A lane's share of one block of one tile: for outputs g and g + 8.
+template <Format FORMAT>
+struct GemvWeights {
+    uint4 chunks[2][WEIGHT_CHUNKS<FORMAT> / 4];
+    half steps[2];
+};
+
+// A warp stages one row's inputs of a round, of which a lane has four in every 128. Gives what it divided them by.
+template <Format FORMAT>
+DEVICE float stage_round(const float4 (&values)[ROUND<FORMAT> / 2], uint4* to) {
+    float top = 0.0f;
+#pragma unroll
+    for (const float4& v : values) top = fmaxf(fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))), top);
+    // A power of two that brings the largest just under 2^14.
+    const int exponent = max(static_cast<int>(__reduce_max_sync(~0u, __float_as_uint(top)) >> 23), 14);
+    const float inverse = __uint_as_float((267 - exponent) << 23);
+    const auto pair = [&](float low, float high) { return (FORMAT == BF16 ? round_pair_bf16 : round_pair)(inverse * low, inverse * high); };
+    // The lane at place t reads chunks 2t and 2t + 1 of a block. In 16 bits its weights are chunks t and t + 4.
+    const int lane = threadIdx.x % 32, chunk = lane % 16 / 2, place = FORMAT == INT8 ? chunk : chunk % 4 * 2 + chunk / 4;
+#pragma unroll
+    for (int i = 0; i < ROUND<FORMAT> / 2; i++) {
+        const float4& v = values[i];
+        store_whole(reinterpret_cast<uint2*>(to + 16 * i + lane / 16 * 8 + place) + lane % 2, {pair(v.x, v.y), pair(v.z, v.w)});
+    }
+    return __uint_as_float((exponent - 13) << 23);
 }
 
-// A block of threads computes one tile of outputs for up to eight rows, and its warps divide the inputs. The `i`th of
-// those is row `source(i)` of `x`, and row `target(i)` of the output.
-template <bool INT8, typename Source, typename Target>
-DEVICE void gemv(const float* __restrict__ x, const float* __restrict__ norm, float epsilon,
-                 const uint4* __restrict__ weights, const half* __restrict__ steps, int blocks, int tile, int count,
-                 const Source& source, const Target& target, const Output& out) {
-    constexpr int CHUNKS = INT8 ? 4 : 8;
-    SHARED(GemvSums, shared);
+template <Format FORMAT, int ROWS, int WARPS>
+DEVICE void gemv(const Product& p) {
+    constexpr int BLOCKS = ROUND<FORMAT>, CHUNKS = WEIGHT_CHUNKS<FORMAT>, OWN_ROWS = ROWS / WARPS;
+    typedef GemvShared<FORMAT, ROWS, WARPS> Shared;
+    SHARED(Shared, shared);
+    const Work work = work_of<ROWS>(p);
+    if (work.count == 0) return;
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, group = lane / 4, place = lane % 4;
-    const float* row = x + static_cast<size_t>(source(min(group, count - 1))) * blocks * BLOCK;
+    const int tile = blockIdx.y * WARPS + warp, end = tile < p.tiles ? work.end : 0;
 
-    float sums[4] = {}, squares = 0.0f;
-#pragma unroll 2
-    for (int block = warp; block < blocks; block += GEMV_WARPS) {
-        const size_t first = (static_cast<size_t>(tile) * blocks + block) * TILE + group;
-        uint4 runs[2][2];
+    GemvWeights<FORMAT> weights[BLOCKS] = {};
+    const auto fetch = [&](GemvWeights<FORMAT>& to, int block) {
+        if (block >= end) return;
 #pragma unroll
-        for (int i = 0; i < CHUNKS / 2; i++) runs[i % 2][i / 2] = load_once(weights + (first + i % 2 * 8) * CHUNKS + i / 2 * 4 + place);
-        float products[4] = {};
+        for (int half_tile = 0; half_tile < 2; half_tile++) {
+            const size_t run = (static_cast<size_t>(tile) * p.blocks + block) * TILE + 8 * half_tile + group;
 #pragma unroll
-        for (int quarter = 0; quarter < 4; quarter++) {
-            const int col = block * BLOCK + (INT8 ? 16 * place + 4 * quarter : quarter / 2 * 32 + 8 * place + quarter % 2 * 4);
-            float4 v = *reinterpret_cast<const float4*>(row + col);
-            if (norm) {
-                const float4 w = *reinterpret_cast<const float4*>(norm + col);
-                squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
-                v = {v.x * w.x, v.y * w.y, v.z * w.z, v.w * w.w};
+            for (int i = 0; i < CHUNKS / 4; i++) to.chunks[half_tile][i] = load_once(of_expert(work, p.weights) + run * CHUNKS + 4 * i + place);
+            if (FORMAT == INT8) to.steps[half_tile] = of_expert(work, p.steps)[run];
+        }
+    };
+#pragma unroll
+    for (int i = 0; i < BLOCKS; i++) fetch(weights[i], work.first + i);
+    // With few rows the end is most of the wait, so its bias is fetched early too.
+    const Column column = ROWS == 8 ? column_of<WARPS * TILE>(p, work) : Column{};
+    if (p.norm && static_cast<int>(threadIdx.x) < 2 * (work.end - work.first)) prefetch(p.norm + work.first * BLOCK + 32 * threadIdx.x);
+    await_inputs();
+
+    float sums[ROWS / 8][4] = {}, squares[OWN_ROWS] = {};
+    for (int first = work.first, side = 0; first < work.end; first += BLOCKS, side ^= 1) {
+        auto& round = shared.rounds[side];
+        const auto load = [&](float4 (&to)[BLOCKS / 2], const float* row) {
+#pragma unroll
+            for (int i = 0; i < BLOCKS / 2; i++) {
+                const int col = first * BLOCK + 128 * i + 4 * lane;
+                if (col < work.end * BLOCK) to[i] = *reinterpret_cast<const float4*>(row + col);
+            }
+        };
+        float4 inputs[OWN_ROWS][BLOCKS / 2] = {}, gains[BLOCKS / 2] = {};
+#pragma unroll
+        for (int own = 0; own < OWN_ROWS; own++) {
+            const int row = own * WARPS + warp;
+            if (row < work.count) load(inputs[own], static_cast<const float*>(p.x) + static_cast<size_t>(input_row(p, work, row)) * p.blocks * BLOCK);
+        }
+        if (p.norm && warp < work.count) load(gains, p.norm);
+#pragma unroll
+        for (int own = 0; own < OWN_ROWS; own++) {
+            const int row = own * WARPS + warp;
+            if (row >= work.count) break;
+#pragma unroll
+            for (int i = 0; i < BLOCKS / 2; i++) {
+                const float4 v = inputs[own][i], w = gains[i];
+                squares[own] += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+                if (p.norm) inputs[own][i] = {v.x * w.x, v.y * w.y, v.z * w.z, v.w * w.w};
+            }
+            const float scale = stage_round<FORMAT>(inputs[own], round.inputs[row]);
+            if (lane == 0) round.scales[row] = scale;
+        }
+        __syncthreads();
+
+        // Past the last row that one is read again, and its sums are not stored.
+        float products[ROWS / 8][4] = {};
+#pragma unroll
+        for (int i = 0; i < BLOCKS; i++) {
+            if (first + i >= end) break;
+            unsigned a[4][4];
+#pragma unroll
+            for (int quarter = 0; quarter < 4; quarter++) {
+                const auto& chunks = weights[i].chunks;
+                if constexpr (FORMAT == INT8) dequantise(a[quarter], chunks[0][0], chunks[1][0], weights[i].steps, quarter);
+                else for (int j = 0; j < 4; j++) a[quarter][j] = word(chunks[j % 2][quarter / 2], quarter % 2 * 2 + j / 2);
             }
 #pragma unroll
-            for (int pair = 0; pair < 2; pair++) {
-                const int k = 4 * quarter + 2 * pair;
-                const unsigned a[4] = {weight_bits<INT8>(runs[0], k), weight_bits<INT8>(runs[1], k),
-                                       weight_bits<INT8>(runs[0], k + 1), weight_bits<INT8>(runs[1], k + 1)};
-                mma_tf32(products, a, round_tf32(pair ? v.z : v.x), round_tf32(pair ? v.w : v.y));
+            for (int n = 0; n < ROWS / 8; n++) {
+                if (8 * n >= work.count) break;
+                const uint4* row = &round.inputs[min(8 * n + group, work.count - 1)][8 * i + 2 * place];
+                const uint4 b[2] = {load_whole(row), load_whole(row + 1)};
+#pragma unroll
+                for (int quarter = 0; quarter < 4; quarter++) {
+                    multiply<FORMAT>(products[n], a[quarter], word(b[quarter / 2], quarter % 2 * 2), word(b[quarter / 2], quarter % 2 * 2 + 1));
+                }
             }
+            fetch(weights[i], first + BLOCKS + i);
         }
 #pragma unroll
-        for (int i = 0; i < 4; i++) sums[i] += products[i] * (INT8 ? from_half(steps[first + i / 2 * 8]) : 1.0f);
+        for (int i = 0; i < ROWS / 2; i++) sums[i / 4][i % 4] += products[i / 4][i % 4] * round.scales[min(i / 4 * 8 + 2 * place + i % 2, work.count - 1)];
     }
 
-#pragma unroll
-    for (int i = 0; i < 4; i++) shared.products[warp][i][lane] = sums[i];
-    squares = warp_sum(squares, 4);
-    if (place == 0) shared.squares[warp][group] = squares;
     __syncthreads();
-    // The first two warps each take one of the two rows that a lane has sums for.
-    const int own = 2 * place + warp;
-    if (warp >= 2 || own >= count) return;
-    float first = 0.0f, second = 0.0f, total = 0.0f;
 #pragma unroll
-    for (int other = 0; other < GEMV_WARPS; other++) {
-        first += shared.products[other][warp][lane];
-        second += shared.products[other][warp + 2][lane];
-        total += shared.squares[other][own];
+    for (int n = 0; n < ROWS / 8; n++) put_sums(p, shared.sums, warp, 8 * n, sums[n]);
+#pragma unroll
+    for (int own = 0; own < OWN_ROWS; own++) {
+        if (own * WARPS + warp >= work.count) break;
+        const float total = p.norm ? warp_sum(squares[own]) : 0.0f;
+        if (lane == 0) put_row(p, work, shared.sums, own * WARPS + warp, total);
     }
-    const float scale = norm ? rsqrtf(total / (blocks * BLOCK) + epsilon) : 1.0f;
-    finish(out, target(own), tile, group, scale * first, scale * second);
+    finish<2>(p, work, ROWS == 8 ? column : column_of<WARPS * TILE>(p, work), shared.sums);
 }
 
-// Blocks that share a tile are neighbours, so that all but the first find it in the cache.
-#define GEMV(name, INT8)                                                                                             \
-    KERNEL(32 * GEMV_WARPS, 4)                                                                                       \
-    name(const float* x, const float* norm, float epsilon, const uint4* weights, const half* steps, int blocks,      \
-         float* values, const float* bias, const float* skip, int rows, int cols, int activation, int accumulate) {  \
-        const int batches = (rows + 7) / 8, top = blockIdx.x % batches * 8;                                          \
-        const auto row = [&](int i) { return top + i; };                                                             \
-        gemv<INT8>(x, norm, epsilon, weights, steps, blocks, blockIdx.x / batches, min(rows - top, 8), row, row,     \
-                   {values, bias, skip, rows, cols, activation, accumulate});                                        \
-    }
-
-GEMV(gemv_half, false)
-GEMV(gemv_int8, true)
+// Each is named for its format, and for the rows and outputs of a block.
+PRODUCT_KERNEL(gemv_int8_8x64, 128, 4, gemv<INT8, 8, 4>)
+PRODUCT_KERNEL(gemv_f16_8x64, 128, 4, gemv<F16, 8, 4>)
+PRODUCT_KERNEL(gemv_bf16_8x64, 128, 4, gemv<BF16, 8, 4>)
+PRODUCT_KERNEL(gemv_int8_32x128, 256, 2, gemv<INT8, 32, 8>)
+PRODUCT_KERNEL(gemv_f16_32x128, 256, 2, gemv<F16, 32, 8>)
+PRODUCT_KERNEL(gemv_bf16_32x128, 256, 2, gemv<BF16, 32, 8>)

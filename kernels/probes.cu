@@ -4,7 +4,8 @@
 
 // One warp. `in` is a matrix of 16 by 16 small whole numbers. Each probe writes 256 values, by row.
 KERNEL(32, 1)
-probe_wrappers(const float* in, const uint4* in_halves, float* out) {
+probe_wrappers(const float* in, const uint4* in_halves, unsigned* counter, float* out) {
+    await_inputs();
     typedef uint4 Matrix[32];
     SHARED(Matrix, shared);
     const int lane = threadIdx.x, g = lane / 4, t = lane % 4;
@@ -57,11 +58,26 @@ probe_wrappers(const float* in, const uint4* in_halves, float* out) {
         }
         write_sums(left, c);
     }
+    out += 256;
+
+    // The same in bf16. Then 16 more than the largest value of each two rows; and tickets that wrap after 3.
+    const auto bf16_at = [&](int row, int col) { return round_pair_bf16(in[row * 16 + col], in[row * 16 + col + 1]); };
+    const unsigned narrow[4] = {bf16_at(g, 2 * t), bf16_at(g + 8, 2 * t), bf16_at(g, 2 * t + 8), bf16_at(g + 8, 2 * t + 8)};
+    for (int left = 0; left < 16; left += 8) {
+        float c[4] = {};
+        mma_bf16(c, narrow, bf16_at(left + g, 2 * t), bf16_at(left + g, 2 * t + 8));
+        write_sums(left, c);
+    }
+    out += 256;
+    for (int i = 0; i < 8; i++) out[32 * i + lane] = __reduce_max_sync(~0u, static_cast<unsigned>(in[32 * i + lane] + 16.0f));
+    out += 256;
+    for (int i = 0; lane == 0 && i < 256; i++) out[i] = take_ticket(counter, 3);
 }
 
 // Does nothing but multiply: eight independent products in each round.
 KERNEL(256, 2)
 probe_peak(int rounds, float* out) {
+    await_inputs();
     const unsigned a[4] = {0x3c003c00u + threadIdx.x, 0x38003a00u, 0xbc003400u, 0x3c00b800u};
     float sums[8][4] = {};
     for (int round = 0; round < rounds; round++) {

@@ -75,6 +75,7 @@ DEVICE Rank cut(int count, const Ranking& rank, const Size& size, float wanted, 
 // `rows` gets each token plus `first_row`, for a later kernel to look up.
 KERNEL(MOST_PICK_THREADS, 1)
 pick_tokens(const float* logits, int count, const Rule* rules, const unsigned* lists, unsigned* results, int first_row, int* rows) {
+    await_inputs();
     SHARED(PickShared, shared);
     const Rule rule = rules[blockIdx.x];
     const int threads = blockDim.x;

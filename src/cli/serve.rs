@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use super::logging;
 use crate::config::{Config, Device, KEYS_VARIABLE, LogFormat, REMOTE_KEY_VARIABLE};
+use crate::engine::Machine;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -48,7 +49,7 @@ pub fn print_config(args: Args) -> anyhow::Result<()> {
     Ok(std::io::stdout().write_all(toml::to_string(&effective(args)?)?.as_bytes())?)
 }
 
-/// The defaults, under the file, under the environment and the flags.
+/// The defaults for the device, under the file, under the environment and the flags.
 fn effective(args: Args) -> anyhow::Result<Config> {
     let mut config = Config::load(args.config.as_deref())?;
     config.add_keys(&std::env::var_os(KEYS_VARIABLE).unwrap_or_default().to_string_lossy())?;
@@ -66,5 +67,6 @@ fn effective(args: Args) -> anyhow::Result<Config> {
     if let Some(key) = std::env::var_os(REMOTE_KEY_VARIABLE).filter(|key| !key.is_empty()) {
         config.remote.api_key = key.to_string_lossy().trim().into();
     }
+    Machine::suit(&mut config);
     Ok(config)
 }

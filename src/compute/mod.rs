@@ -27,7 +27,7 @@ pub mod twins;
 use std::io::{self, Read, Write};
 
 pub use cpu::Cpu;
-pub use cuda::{Cuda, CudaError, Gpu, exit_past_driver};
+pub use cuda::{Card, Cuda, CudaError, Gpu, exit_past_driver};
 pub use ops::*;
 pub use pages::{Layout, PAGE_TOKENS, PageTable, Pages};
 pub use reference::Reference;
@@ -68,14 +68,14 @@ pub trait Backend: Sized + Send + 'static {
     fn embed(&mut self, table: &Self::Matrix, rows: &Self::Indices, out: &mut Self::Tensor);
     /// Copies rows of `x` to `out`, or adds them to it.
     fn gather(&mut self, x: &Self::Tensor, rows: &Self::Indices, out: &mut Self::Tensor, accumulate: bool);
-    /// Copies each row of `x` to the indexed row of `out`. No index may come twice. It cannot be part of a graph.
+    /// Copies each row of `x` to the indexed row of `out`. No index may come twice. It cannot be padded.
     fn scatter(&mut self, x: &Self::Tensor, rows: &Self::Indices, out: &mut Self::Tensor);
-    /// Each row of `out` is the sum of the next `terms` indexed rows of `x`. It cannot be part of a graph, but a graph
+    /// Each row of `out` is the sum of the next `terms` indexed rows of `x`. It cannot be padded, but a padded step
     /// may read its result.
     fn sum_rows(&mut self, x: &Self::Tensor, rows: &Self::Indices, terms: usize, out: &mut Self::Tensor);
     /// Carries a streaming convolution's input from step to step. `x` stacks each sequence's new rows, and `slots` has
     /// `kept` rows for each slot. `out` stacks each sequence's kept rows and then its new ones, of which the last `kept`
-    /// stay in its slot. It cannot be part of a graph.
+    /// stay in its slot. It cannot be padded.
     fn carry(
         &mut self,
         x: &Self::Tensor,
@@ -94,7 +94,7 @@ pub trait Backend: Sized + Send + 'static {
         merge: Merge<Self::Tensor>,
     );
     /// A depthwise convolution of any shape. `taps` has, for each row of `out`, the row of `x` that each tap reads,
-    /// counted from one. Zero reads zeros. It cannot be part of a graph.
+    /// counted from one. Zero reads zeros. It cannot be padded.
     fn depthwise(
         &mut self,
         x: &Self::Tensor,
@@ -102,6 +102,19 @@ pub trait Backend: Sized + Send + 'static {
         taps: &Self::Indices,
         out: &mut Self::Tensor,
     );
+    /// Takes each sequence's rows in turn. A row of `x` is every channel's input, every group's `B` and every group's `C`.
+    /// A row of `gates` is every channel's `z` and every head's `dt`. `states` has a row for each slot. It cannot be
+    /// padded.
+    fn scan(
+        &mut self,
+        x_and_gates: [&Self::Tensor; 2],
+        scan: &Scan<Self::Tensor>,
+        spans: &[CarrySpan],
+        states: &mut Self::Tensor,
+        out: &mut Self::Tensor,
+    );
+    /// It must not be gated.
+    fn activate(&mut self, x: &Self::Tensor, activation: Activation, out: &mut Self::Tensor);
     /// One step of an LSTM for each row. `gates` has the sums of the input, forget, cell and output gates side by side.
     fn lstm_cell(&mut self, gates: &Self::Tensor, cell: &mut Self::Tensor, hidden: &mut Self::Tensor);
     /// Normalises each row, then applies `activation`, which must not be gated.
@@ -145,7 +158,7 @@ pub trait Backend: Sized + Send + 'static {
         out: &mut Self::Tensor,
     );
     /// Gives a row for each query. Each row of `x` is a query, a key and a value, and there is no cache. It cannot be
-    /// part of a graph.
+    /// padded.
     fn attend_relative(
         &mut self,
         x: &Self::Tensor,
@@ -171,6 +184,8 @@ pub trait Backend: Sized + Send + 'static {
         first_row: u32,
         rows: &mut Self::Indices,
     );
+    /// Sets each of `rows` to `with` where the same one of `keys` is `key`, so that a step can act on what it has drawn.
+    fn replace_where(&mut self, keys: &Self::Indices, key: u32, with: u32, rows: &mut Self::Indices);
     /// The tokens of every round in turn, once all have been drawn.
     fn read_samples(&mut self, sampler: &Self::Sampler, out: &mut Samples);
     /// Passes one column of `x` backwards through a rational-quadratic spline on `[-bound, bound]`. Each row of
@@ -182,13 +197,13 @@ pub trait Backend: Sized + Send + 'static {
     /// `x + height * sin(frequency * x)²` (Ziyin et al., <https://arxiv.org/abs/2006.08195>). `waves` has a row of each
     /// column's frequency, and a row of heights.
     fn snake(&mut self, x: &Self::Tensor, waves: &Self::Tensor, out: &mut Self::Tensor);
-    /// Scales and shifts each column of each sequence by that sequence's own amounts. It cannot be part of a graph.
+    /// Scales and shifts each column of each sequence by that sequence's own amounts. It cannot be padded.
     fn modulate(&mut self, x: &Self::Tensor, modulation: &Modulation<Self::Tensor>, out: &mut Self::Tensor);
 
     /// Queues a copy of `x` for [`Self::finish_read`], so that one wait covers both it and the rest of the step.
     fn begin_read(&mut self, _x: &Self::Tensor) {}
 
-    /// `x` is that of the latest [`Self::begin_read`], and has not changed since.
+    /// `x` was given to [`Self::begin_read`] in this step, and has not changed since.
     fn finish_read(&mut self, x: &Self::Tensor, out: &mut Vec<f32>) {
         self.read(x, out);
     }
@@ -228,10 +243,37 @@ pub trait Backend: Sized + Send + 'static {
         None
     }
 
-    /// With `is_graph`, the step will come again with other values, so a device may record and replay it. It must work
-    /// on each row by itself, make all the tensors that it reads, and neither write to the device nor read from it.
-    fn graph(&mut self, _is_graph: bool, step: impl FnOnce(&mut Self)) {
+    /// With `is_padded`, the step will come again with about as many rows, so a device may round their number up and
+    /// replay just the same work. It must work on each row by itself, make all the tensors that it reads, and neither
+    /// write to the device nor read from it.
+    fn padded(&mut self, _is_padded: bool, step: impl FnOnce(&mut Self)) {
         step(self);
+    }
+
+    fn prepare_and_store(
+        &mut self,
+        x: &mut Self::Tensor,
+        preparation: &HeadPreparation<Self::Tensor>,
+        batch: &Self::Batch,
+        kv: &mut Self::Kv,
+        layer: usize,
+    ) {
+        preparation.norm.into_iter().for_each(|norm| self.norm_heads(x, norm));
+        self.store_kv(x, preparation.rotary, batch, kv, layer);
+    }
+
+    /// Each row of `x` is its queries, keys and values, which are stored and attended to. A device may fuse all that, so
+    /// nothing is to read `x` afterwards.
+    fn self_attend(
+        &mut self,
+        x: &mut Self::Tensor,
+        preparation: &HeadPreparation<Self::Tensor>,
+        attention: &Attention<Self::Tensor>,
+        (batch, kv): (&Self::Batch, &mut Self::Kv),
+        out: &mut Self::Tensor,
+    ) {
+        self.prepare_and_store(x, preparation, batch, kv, attention.layer);
+        self.attend(x, attention, batch, kv, out);
     }
 
     /// `normed` is scratch memory, for a device that does not fuse the two.
@@ -300,6 +342,10 @@ pub struct DriverCalls {
     pub waits: usize,
     /// Those that were built.
     pub graphs: usize,
+    /// Launches of graphs.
+    pub replays: usize,
+    /// Kernels that were launched by themselves.
+    pub ungraphed: usize,
 }
 
 /// The two limits that a device's speed is measured against.

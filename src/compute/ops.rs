@@ -16,12 +16,21 @@ pub enum Precision {
     Int16,
     /// A GPU keeps such weights in f16.
     F32,
+    /// A GPU rounds weights and activations to bf16, which has the range of f32. A CPU treats it as `F32`.
+    Bf16,
+    /// A GPU keeps these in f32 too, and multiplies them to that precision. A CPU treats it as `F32`.
+    TrueF32,
 }
 
 impl Precision {
     /// For layers whose int8 rounding could be heard.
     pub fn at_least_int16(self) -> Self {
         if self == Self::Int8 { Self::Int16 } else { self }
+    }
+
+    /// For layers that are never integers.
+    pub fn at_least_f32(self) -> Self {
+        if self == Self::TrueF32 { self } else { Self::F32 }
     }
 }
 
@@ -84,10 +93,15 @@ pub enum Activation {
     TanhSigmoid,
     /// Gated: `a * sigmoid(b)`.
     Glu,
+    /// Gated: `GeluTanh` of `a`, times `b`.
+    GeGlu,
+    /// The square of a ReLU.
+    Relu2,
+    Elu,
 }
 
 impl Activation {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 12] = [
         Self::None,
         Self::Relu,
         Self::Gelu,
@@ -97,10 +111,13 @@ impl Activation {
         Self::SwiGlu,
         Self::TanhSigmoid,
         Self::Glu,
+        Self::GeGlu,
+        Self::Relu2,
+        Self::Elu,
     ];
 
     pub fn is_gated(self) -> bool {
-        matches!(self, Self::SwiGlu | Self::TanhSigmoid | Self::Glu)
+        matches!(self, Self::SwiGlu | Self::TanhSigmoid | Self::Glu | Self::GeGlu)
     }
 }
 
@@ -169,7 +186,7 @@ pub struct Depthwise<T> {
     pub activation: Activation,
 }
 
-/// One sequence of [`Backend::carry`](super::Backend::carry).
+/// One sequence of [`Backend::carry`](super::Backend::carry) or of a [`Scan`].
 #[derive(Clone, Copy, Debug)]
 pub struct CarrySpan {
     /// Its new rows: at least one.
@@ -178,6 +195,39 @@ pub struct CarrySpan {
     pub slot: usize,
     /// These are its first rows, so zeros come before them, whatever the slot holds.
     pub is_new: bool,
+}
+
+/// The largest state of a channel of a [`Scan`], as `kernels/scan.cu` has it.
+pub const MAX_SCAN_STATE: usize = 128;
+
+/// The state-space layer of Mamba-2 (Dao and Gu, <https://arxiv.org/abs/2405.21060>). With `d = softplus(dt + bias)`, a
+/// channel's state becomes `exp(-d * rate) * state + d * x * B`, and it gives `(state · C + skip * x) * silu(z)`.
+pub struct Scan<T> {
+    /// A column for each head, and the rows `bias`, `rate` and `skip`.
+    pub constants: T,
+    /// The channels of a head: a multiple of four.
+    pub head_dim: usize,
+    /// Runs of heads that share `B` and `C`.
+    pub groups: usize,
+    /// Of a channel: a multiple of four.
+    pub state_size: usize,
+}
+
+impl<T: Shape> Scan<T> {
+    pub fn channels(&self) -> usize {
+        self.constants.cols() * self.head_dim
+    }
+
+    pub fn fits(&self, [x, gates, states]: [&T; 3], spans: &[CarrySpan]) -> bool {
+        let (heads, channels, size) = (self.constants.cols(), self.channels(), self.state_size);
+        let widths = [channels + 2 * self.groups * size, channels + heads, channels * size];
+        [x.cols(), gates.cols(), states.cols()] == widths
+            && [gates.rows(), spans.iter().map(|span| span.rows).sum()] == [x.rows(); 2]
+            && spans.iter().all(|span| span.slot < states.rows())
+            && [self.head_dim % 4, size % 4, heads % self.groups] == [0; 3]
+            && size <= MAX_SCAN_STATE
+            && self.constants.rows() == 3
+    }
 }
 
 /// What is added to a product after its activation.
@@ -280,6 +330,18 @@ pub struct Attention<'a, T> {
     /// Embeddings added to the keys and to the values of nearby positions, one row for each distance from
     /// `-w` to `w` (Shaw et al., <https://arxiv.org/abs/1803.02155>).
     pub relative: Option<(&'a T, &'a T)>,
+}
+
+/// What is done to queries and keys between their projection and attention.
+pub struct HeadPreparation<'a, T> {
+    /// As [`Backend::norm_heads`](super::Backend::norm_heads) takes it, with a row for every query head and key head.
+    pub norm: Option<&'a Norm<T>>,
+    /// As [`Backend::store_kv`](super::Backend::store_kv) takes it.
+    pub rotary: Option<&'a T>,
+}
+
+impl<T> HeadPreparation<'_, T> {
+    pub const NONE: Self = Self { norm: None, rotary: None };
 }
 
 /// The widest head of a [`RelativeAttention`], as `kernels/conformer.cu` has it.

@@ -2,7 +2,7 @@
 
 use std::f64::consts::FRAC_2_PI;
 
-use half::f16;
+use half::{bf16, f16};
 
 use super::host::HostTensor;
 use super::rounding::{EXP2_FLOOR, EXP2_SERIES, attention_block, int16_step, query_scale};
@@ -47,6 +47,10 @@ fn quantise(values: &mut [f32], round_step: fn(f32) -> f32) {
         let inverse = if step > f32::MIN_POSITIVE { 1.0 / step } else { 0.0 };
         block.iter_mut().for_each(|value| *value = (*value * inverse).round_ties_even().clamp(-127.0, 127.0) * step);
     }
+}
+
+fn round_to_bf16(values: &mut [f32]) {
+    values.iter_mut().for_each(|value| *value = bf16::from_f32(*value).to_f32());
 }
 
 fn step_of(values: &[f32]) -> f32 {
@@ -137,6 +141,9 @@ fn activate(activation: Activation, a: f64, b: f64) -> f32 {
         Activation::Glu => a * sigmoid(b),
         Activation::SwiGlu => a * sigmoid(a) * b,
         Activation::TanhSigmoid => a.tanh() * sigmoid(b),
+        Activation::GeGlu => f64::from(activate(Activation::GeluTanh, a, 0.0)) * b,
+        Activation::Relu2 => a.max(0.0).powi(2),
+        Activation::Elu => a.max(0.0) + a.min(0.0).exp_m1(),
     }) as f32
 }
 
@@ -171,7 +178,11 @@ impl Backend for Reference {
 
     fn matrix(&mut self, weights: &Weights, precision: Precision) -> Self::Matrix {
         let mut weights = weights.clone();
-        let stays_f32 = precision == Precision::Int16 && (!self.rounds_inputs || weights.outputs() == 1);
+        let stays_f32 = match precision {
+            Precision::Int16 => !self.rounds_inputs || weights.outputs() == 1,
+            Precision::Bf16 => self.rounds_inputs,
+            _ => false,
+        };
         let precision = if stays_f32 { Precision::F32 } else { precision };
         if precision == Precision::Int8 {
             for tap in weights.values.chunks_mut(weights.inputs) {
@@ -183,6 +194,9 @@ impl Backend for Reference {
                 let step = filter.chunks(weights.inputs).map(step_of).fold(0.0, f32::max);
                 filter.copy_from_slice(&round_to_int16(filter, step));
             }
+        }
+        if precision == Precision::Bf16 {
+            round_to_bf16(&mut weights.values);
         }
         (weights, precision)
     }
@@ -257,6 +271,7 @@ impl Backend for Reference {
                     Precision::Int16 => {
                         inputs.copy_from_slice(&round_to_int16(inputs, step_of(inputs)));
                     }
+                    Precision::Bf16 => round_to_bf16(inputs),
                     _ => {}
                 }
             }
@@ -281,6 +296,42 @@ impl Backend for Reference {
             let sum: f64 = (0..count).map(|tap| weight(tap) * f64::from(input(tap))).sum();
             *out = activate(filters.activation, sum + weight(count), 0.0);
         }
+    }
+
+    fn scan(
+        &mut self,
+        [x, gates]: [&HostTensor; 2],
+        scan: &Scan<HostTensor>,
+        spans: &[CarrySpan],
+        states: &mut HostTensor,
+        out: &mut HostTensor,
+    ) {
+        let (channels, size, mut row) = (scan.channels(), scan.state_size, 0);
+        out.resize(x.rows(), channels);
+        for span in spans {
+            let states = states.row_mut(span.slot);
+            states.iter_mut().filter(|_| span.is_new).for_each(|value| *value = 0.0);
+            for row in (row..).take(span.rows) {
+                for (channel, state) in states.chunks_mut(size).enumerate() {
+                    let head = channel / scan.head_dim;
+                    let group = head * scan.groups / scan.constants.cols();
+                    let [bias, rate, skip] = [0, 1, 2].map(|which| f64::from(scan.constants.row(which)[head]));
+                    let [b, c] = [group, scan.groups + group].map(|at| &x.row(row)[channels + at * size..][..size]);
+                    let step = (f64::from(gates.row(row)[channels + head]) + bias).exp().ln_1p();
+                    let input = f64::from(x.row(row)[channel]);
+                    for (value, &b) in state.iter_mut().zip(b) {
+                        *value = ((-step * rate).exp() * f64::from(*value) + step * input * f64::from(b)) as f32;
+                    }
+                    out.row_mut(row)[channel] =
+                        activate(Activation::SwiGlu, gates.row(row)[channel].into(), dot(state, c) + skip * input);
+                }
+            }
+            row += span.rows;
+        }
+    }
+
+    fn activate(&mut self, x: &HostTensor, activation: Activation, out: &mut HostTensor) {
+        out.assign(&Vec::from_iter(x.iter().map(|&value| activate(activation, value.into(), 0.0))), x.cols());
     }
 
     fn lstm_cell(&mut self, gates: &HostTensor, cell: &mut HostTensor, hidden: &mut HostTensor) {
@@ -455,6 +506,10 @@ impl Backend for Reference {
     ) {
         rows.clear();
         sampler.draw(logits, round, log_sum_exp, |token| rows.push(first_row + token));
+    }
+
+    fn replace_where(&mut self, keys: &Vec<u32>, key: u32, with: u32, rows: &mut Vec<u32>) {
+        scalar::replace_where(keys, key, with, rows);
     }
 
     fn read_samples(&mut self, sampler: &HostSampler, out: &mut Samples) {

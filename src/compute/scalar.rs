@@ -87,3 +87,8 @@ pub fn invert_spline(knots: &HostTensor, bound: f32, x: &mut HostTensor, col: us
         *y = left + widths[bin] * 2.0 * c / (-b - (b * b - 4.0 * a * c).max(0.0).sqrt());
     }
 }
+
+pub fn replace_where(keys: &[u32], key: u32, with: u32, rows: &mut [u32]) {
+    assert_eq!(keys.len(), rows.len());
+    rows.iter_mut().zip(keys).filter(|(_, own)| **own == key).for_each(|(row, _)| *row = with);
+}

@@ -7,15 +7,17 @@ use super::*;
 pub type Case<B> = fn(&mut B, &mut Rng) -> Vec<f32>;
 
 /// Each with its name, and how many seeds cover its variety.
-pub fn cases<B: Instrument>() -> [(&'static str, u64, Case<B>); 21] {
+pub fn cases<B: Instrument>() -> [(&'static str, u64, Case<B>); 24] {
     [
         ("convolution", 240, conv),
         ("depthwise convolution", 20, depthwise),
         ("LSTM cell", 8, lstm_cell),
         ("relative attention", 16, relative_attention),
         ("carried rows", 20, carried),
+        ("state-space scan", 12, scan),
+        ("activation, replacement", 16, activation),
         ("product", 120, product),
-        ("large product", 6, large_product),
+        ("large product", 5, large_product),
         ("huge values", 12, huge_values),
         ("norm", 60, norm),
         ("norm of heads", 10, norm_heads),
@@ -23,8 +25,9 @@ pub fn cases<B: Instrument>() -> [(&'static str, u64, Case<B>); 21] {
         ("embed, gather, overwrite", 20, rows),
         ("sum, scatter", 10, summed_rows),
         ("attention", 60, attention),
+        ("decode step's attention", 16, decode_attention),
         ("sliding window", 8, sliding_window),
-        ("padded step in a graph", 12, graph_step),
+        ("padded step", 12, padded_step),
         ("sampling", 20, sampling),
         ("spline", 10, spline),
         ("gaussians", 10, gaussians),
@@ -41,7 +44,8 @@ pub fn distance(found: &[f32], expected: &[f32]) -> f32 {
     if found.len() == expected.len() && !found.is_empty() { worst } else { f32::INFINITY }
 }
 
-pub const PRECISIONS: [Precision; 3] = [Precision::Int8, Precision::Int16, Precision::F32];
+pub const PRECISIONS: [Precision; 5] =
+    [Precision::Int8, Precision::Int16, Precision::F32, Precision::Bf16, Precision::TrueF32];
 
 pub fn random(rng: &mut Rng, len: usize, size: f32) -> Vec<f32> {
     (0..len).map(|_| (rng.f32() * 2.0 - 1.0) * size).collect()
@@ -79,6 +83,10 @@ pub fn random_norm<B: Backend>(b: &mut B, rng: &mut Rng, cols: usize, is_centred
 
 fn one_of<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
+}
+
+fn ungated(rng: &mut Rng) -> Activation {
+    one_of(rng, &Vec::from_iter(Activation::ALL.into_iter().filter(|activation| !activation.is_gated())))
 }
 
 fn random_matrix<B: Backend>(b: &mut B, rng: &mut Rng, inputs: usize, taps: usize, cols: usize) -> B::Matrix {
@@ -125,8 +133,7 @@ fn conv<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
 
 fn depthwise<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     let (rows, cols, count) = (one_of(rng, &[1, 5, 90]), one_of(rng, &[1, 16, 17, 200]), one_of(rng, &[1, 3, 9]));
-    let filters =
-        Depthwise { weights: random_tensor(b, rng, count + 1, cols), activation: one_of(rng, &Activation::ALL[..6]) };
+    let filters = Depthwise { weights: random_tensor(b, rng, count + 1, cols), activation: ungated(rng) };
     let (x, taps) = (random_tensor(b, rng, 7, cols), Vec::from_iter((0..rows * count).map(|_| rng.u32(..=7))));
     let (taps, mut out) = (indices(b, &taps), B::Tensor::default());
     b.depthwise(&x, &filters, &taps, &mut out);
@@ -170,6 +177,37 @@ fn carried<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     results
 }
 
+/// Prompts and single rows, in slots that others have used.
+fn scan<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
+    let (groups, head_dim, state_size) = (rng.usize(1..3), one_of(rng, &[4, 20]), one_of(rng, &[4, 36, 128]));
+    let heads = groups * rng.usize(1..4);
+    let rates = Vec::from_iter(random(rng, heads, 2.0).into_iter().map(f32::exp));
+    let constants = b.tensor(&[random(rng, heads, 2.0), rates, random(rng, heads, 2.0)].concat(), heads);
+    let scan = Scan { constants, head_dim, groups, state_size };
+    let (mut states, mut out) = (random_tensor(b, rng, 3, scan.channels() * state_size), B::Tensor::default());
+    let mut results = Vec::new();
+    for _ in 0..3 {
+        let slots = rng.choose_multiple(0..3, 2).into_iter().rev();
+        let span = |slot| CarrySpan { rows: one_of(rng, &[1, 1, 7]), slot, is_new: rng.u8(..4) == 0 };
+        let spans = Vec::from_iter(slots.map(span));
+        let rows = spans.iter().map(|span| span.rows).sum();
+        let [x, gates] =
+            [2 * groups * state_size, heads].map(|more| random_tensor(b, rng, rows, scan.channels() + more));
+        b.scan([&x, &gates], &scan, &spans, &mut states, &mut out);
+        results.extend(values(b, &out));
+    }
+    [results, values(b, &states)].concat()
+}
+
+fn activation<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
+    let (cols, [mut out, mut chosen]) = (one_of(rng, &[1, 17, 4100]), <[B::Tensor; 2]>::default());
+    let (x, keys, mut rows) = (random_tensor(b, rng, 5, cols), indices(b, &[7, 2, 7, 0]), indices(b, &[0, 1, 2, 3]));
+    b.activate(&x, ungated(rng), &mut out);
+    b.replace_where(&keys, 7, 4, &mut rows);
+    b.gather(&out, &rows, &mut chosen, false);
+    [values(b, &chosen), vec![1.0]].concat()
+}
+
 /// As a decoder has them: a few rows, whole blocks of inputs, and often a norm before.
 fn product<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     let (rows, inputs) = (one_of(rng, &[1, 2, 7, 8, 9, 32, 33]), one_of(rng, &[64, 128, 320, 1088, 100]));
@@ -201,6 +239,14 @@ fn large_product<B: Instrument>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     [&all[..150 * cols], &all[(rows - 150) * cols..]].concat()
 }
 
+/// A little more than one block of a kernel with these rows and outputs, over an odd number of blocks of inputs.
+pub fn tiled_product<B: Backend>(b: &mut B, rng: &mut Rng, [rows, cols]: [usize; 2], precision: Precision) -> Vec<f32> {
+    let (rows, activation) = (rows + 3, one_of(rng, &[Activation::None, Activation::SwiGlu]));
+    let cols = if activation.is_gated() { cols / 2 } else { cols } + 5;
+    let (matrix, x) = (b.matrix(&weights(rng, 448, 1, cols, activation), precision), random_tensor(b, rng, rows, 448));
+    apply(b, rng, &x, &matrix, &Conv::over(&[ConvSpan::same(0..rows, 1, 1)]), cols)
+}
+
 /// Far past the largest half, as some models' residual streams are.
 fn huge_values<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     let (rows, is_normed) = (one_of(rng, &[3, 40]), rng.bool());
@@ -218,7 +264,7 @@ fn norm<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     let (rows, cols, is_centred) = (one_of(rng, &[1, 5, 150]), one_of(rng, &[2, 15, 16, 17, 200]), rng.bool());
     let (x, mut out) = (random_tensor(b, rng, rows, cols), random_tensor(b, rng, rows, cols));
     let norm = random_norm(b, rng, cols, is_centred);
-    b.norm(&x, &norm, one_of(rng, &Activation::ALL[..6]), &mut out, rng.bool());
+    b.norm(&x, &norm, ungated(rng), &mut out, rng.bool());
     [values(b, &out), vec![1.0]].concat()
 }
 
@@ -231,10 +277,10 @@ fn norm_heads<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
 }
 
 /// From experts that no row takes to those that every row does. The scores are coarse, so that some are equal.
-fn experts<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
+pub fn experts<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     // One case has more experts than a block of any kernel has threads.
     let experts = if rng.get_seed() == 0 { 260 } else { one_of(rng, &[2, 5, 12]) };
-    let (rows, inputs, cols) = (one_of(rng, &[1, 3, 21]), one_of(rng, &[64, 128]), one_of(rng, &[7, 40]));
+    let (rows, inputs, cols) = (one_of(rng, &[1, 3, 21, 90]), one_of(rng, &[64, 128]), one_of(rng, &[7, 40]));
     let routing =
         Routing { experts, chosen: rng.usize(1..=experts.min(3)), renormalises: rng.bool(), shared: rng.usize(..3) };
     // The second layer is never int8, where the last bit of the first would decide how an input is rounded.
@@ -328,9 +374,46 @@ fn attention<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     results
 }
 
+/// Prompts of up to many pages, and then three tokens for each, which cross a page's end and read one another.
+fn decode_attention<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
+    let shape = KvShape { layers: 1, heads: rng.usize(1..3), head_dim: one_of(rng, &[6, 64, 72, 128]) };
+    let (heads, dim) = (shape.heads * one_of(rng, &[1, 3, 8, 18]), shape.head_dim);
+    let (mut kv, mut pages, mut results) = (b.kv(shape, 40), Pages::new(40), Vec::new());
+    let (mut batch, mut out, mut layout) = (B::Batch::default(), B::Tensor::default(), Layout::default());
+    let mut tables = Vec::from_iter((0..rng.usize(1..4)).map(|_| PageTable::default()));
+    for table in &mut tables {
+        pages.extend(table, one_of(rng, &[1, 31, 127, 330]), |_, _| {}).expect("there are pages enough");
+        layout.push(table.len(), table);
+    }
+    b.write_batch(&layout, &mut batch);
+    let mut prompts = random_tensor(b, rng, layout.rows(), 2 * shape.heads * dim);
+    b.store_kv(&mut prompts, None, &batch, &mut kv, 0);
+    let weight = random_tensor(b, rng, heads + shape.heads, dim);
+    // On a CPU the last bit of a norm would decide how a key is rounded, so its inputs leave it nothing to round.
+    let (norm, window) =
+        (rng.bool().then_some(Norm { weight, bias: None, epsilon: 7.0 }), one_of(rng, &[None, None, Some(200)]));
+    for _ in 0..3 {
+        layout.clear();
+        layout.window = window;
+        for table in &mut tables {
+            pages.extend(table, 1, |_, _| {}).expect("there are pages enough");
+            layout.push(1, table);
+        }
+        b.write_batch(&layout, &mut batch);
+        let cols = (heads + 2 * shape.heads) * dim;
+        let mut x = b.tensor(&Vec::from_iter((0..tables.len() * cols).map(|_| one_of(rng, &[-3.0, 3.0]))), cols);
+        let rotary = rng.bool().then(|| b.tensor(&random(rng, tables.len() * dim, 1.0), dim));
+        let preparation = HeadPreparation { norm: norm.as_ref(), rotary: rotary.as_ref() };
+        let attention = Attention { layer: 0, heads, causal: true, relative: None };
+        b.self_attend(&mut x, &preparation, &attention, (&batch, &mut kv), &mut out);
+        results.extend(values(b, &out));
+    }
+    results
+}
+
 /// One token for each of several sequences, again and again, while the batch shrinks.
-fn graph_step<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
-    let count = one_of(rng, &[3, 8, 11, 35]);
+fn padded_step<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
+    let count = one_of(rng, &[3, 8, 11, 35, 66]);
     let (mut kv, mut pages) = (b.kv(KvShape { layers: 1, heads: 1, head_dim: 32 }, count), Pages::new(count));
     // On a coarse grid every sum is exact. Otherwise its last bit could decide how a key is rounded for the cache.
     let [table, qkv, last] = [(50, 4.0), (128, 1.0), (20, 1.0)].map(|(cols, size)| {
@@ -352,11 +435,11 @@ fn graph_step<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
         }
         b.write_batch(&layout, &mut batch);
         b.write_indices(&Vec::from_iter((0..rows).map(|_| rng.u32(..50))), &mut tokens);
-        b.graph(true, |b| {
+        b.padded(true, |b| {
             b.embed(&table, &tokens, &mut x);
             b.linear(&x, &qkv, &mut wide, Merge::SET);
-            b.store_kv(&mut wide, None, &batch, &mut kv, 0);
-            b.attend(&wide, &Attention { layer: 0, heads: 2, causal: true, relative: None }, &batch, &kv, &mut x);
+            let attention = Attention { layer: 0, heads: 2, causal: true, relative: None };
+            b.self_attend(&mut wide, &HeadPreparation::NONE, &attention, (&batch, &mut kv), &mut x);
             b.normed_linear(&x, &norm, &mut normed, &last, &mut out);
         });
         results.extend(values(b, &out));
@@ -393,7 +476,7 @@ fn sampling<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     b.sample(&logits, rules.iter().copied(), &mut first);
     let (mut rows, mut looked_up) = (B::Indices::default(), B::Tensor::default());
     b.write_sampler(rules[5..].iter().copied(), 2, &mut sampler);
-    b.graph(true, |b| {
+    b.padded(true, |b| {
         for round in 0..2 {
             b.draw(&logits, &mut sampler, round, 3, &mut rows);
             b.gather(&table, &rows, &mut looked_up, round > 0);

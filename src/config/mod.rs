@@ -5,6 +5,7 @@ mod problem;
 mod remote;
 mod server;
 mod session;
+mod sizing;
 
 use std::path::Path;
 
@@ -32,6 +33,8 @@ pub struct Config {
     pub remote: Remote,
     pub talker: Talker,
     pub code2wav: Code2wav,
+    #[serde(skip)]
+    pub stated: sizing::Stated,
 }
 
 impl Config {
@@ -58,6 +61,12 @@ impl Config {
         Ok(())
     }
 
+    /// Raises the batches and limits that the file leaves out to what a GPU of this size can take.
+    pub fn suit_gpu(&mut self, processors: usize, memory_bytes: usize) {
+        let tables = (&mut self.server, &mut self.hearing, &mut self.thinker);
+        sizing::suit_gpu(tables, &self.stated, processors, memory_bytes);
+    }
+
     /// The GPUs that each stage asks for, under the key that names them.
     pub fn placements(&self) -> [(&'static str, &[usize]); 4] {
         [
@@ -70,7 +79,7 @@ impl Config {
 
     /// What the types alone do not rule out. The upper limits only keep a slip from exhausting the machine.
     fn check(&self) -> Result<(), String> {
-        let Self { server, compute, hearing, sight, thinker, remote, talker, code2wav, session } = self;
+        let Self { server, compute, hearing, sight, thinker, remote, talker, code2wav, session, .. } = self;
         let context = thinker.context_tokens.get();
         for (key, value, range) in [
             ("server.max_sessions", server.max_sessions, 1..=1 << 20),
@@ -122,8 +131,9 @@ impl Config {
     fn parse(text: &str) -> Result<Self, String> {
         let text = text.trim_start_matches('\u{feff}');
         let document = toml::Deserializer::parse(text).map_err(|error| describe(text, &error, None))?;
-        serde_path_to_error::deserialize(document)
-            .map_err(|error| describe(text, error.inner(), Some(error.path().to_string())))
+        let config = serde_path_to_error::deserialize(document)
+            .map_err(|error| describe(text, error.inner(), Some(error.path().to_string())))?;
+        Ok(Self { stated: toml::from_str(text).map_err(|error| describe(text, &error, None))?, ..config })
     }
 }
 

@@ -76,6 +76,10 @@ pub enum Precision {
     /// A GPU keeps these in f16.
     #[serde(alias = "f16")]
     F32,
+    /// To a CPU these two are `F32`.
+    Bf16,
+    #[serde(rename = "true-f32")]
+    TrueF32,
 }
 
 impl Default for Compute {

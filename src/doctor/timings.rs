@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use fastrand::Rng;
+use serde::Serialize;
 
 use crate::compute::twins::{indices, random_norm, random_tensor, weights};
 use crate::compute::*;
@@ -12,41 +13,59 @@ use crate::models::parakeet;
 use crate::models::trial::{self, Size, Thinker};
 
 /// What bounds a piece of work.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "lowercase")]
 enum Cost {
     Bytes(usize),
     Operations(usize),
+    /// Its rows, inputs and outputs.
+    Gemm([usize; 3]),
     Latency,
+}
+
+#[derive(Default, Serialize)]
+pub struct Timings {
+    bytes_per_s: f64,
+    operations_per_s: f64,
+    rows: Vec<Timing>,
+}
+
+#[derive(Serialize)]
+struct Timing {
+    name: String,
+    seconds: f64,
+    cost: Cost,
 }
 
 struct Bench<'a, B> {
     device: &'a mut B,
     size: Size,
-    bytes_per_s: f64,
-    operations_per_s: f64,
+    found: Timings,
 }
 
-pub fn run<B: Instrument + Peaks>(device: &mut B, size: Size, precision: Precision) -> Result<()> {
-    let mut bench = Bench { device, size, bytes_per_s: 0.0, operations_per_s: 0.0 };
+pub fn run<B: Instrument + Peaks>(device: &mut B, size: Size, precision: Precision) -> Result<Timings> {
+    let mut bench = Bench { device, size, found: Timings::default() };
     let (bytes, rounds, mut operations) = (size.choose(1 << 30, 1 << 20), size.choose(4096, 2), 0.0);
     let stock = bench.device.stock(bytes);
-    bench.bytes_per_s = bytes as f64 / bench.seconds(|b| b.move_bytes(&stock))?;
+    bench.found.bytes_per_s = bytes as f64 / bench.seconds(|b| b.move_bytes(&stock))?;
     drop(stock);
-    bench.operations_per_s = bench.seconds(|b| operations = b.multiply_flat_out(rounds))?.recip() * operations;
+    bench.found.operations_per_s = bench.seconds(|b| operations = b.multiply_flat_out(rounds))?.recip() * operations;
     println!("\nTiming {} random weights.", size.choose("full-size", "tiny"));
     println!(
         "Measured limits: {:.1} GB/s of memory, and a peak of {:.1} GFLOP/s",
-        bench.bytes_per_s / 1e9,
-        bench.operations_per_s / 1e9
+        bench.found.bytes_per_s / 1e9,
+        bench.found.operations_per_s / 1e9
     );
     bench.products()?;
+    bench.experts()?;
     bench.attention()?;
     bench.small_kernels()?;
-    bench.stages(precision)
+    bench.stages(precision)?;
+    Ok(bench.found)
 }
 
 impl<B: Instrument + Peaks> Bench<'_, B> {
-    /// The best of three runs, each of as many calls as fill a tenth of a second.
+    /// The best of three runs, each of as many calls as fill a tenth of a second. On a GPU the last replays a graph.
     fn seconds(&mut self, mut work: impl FnMut(&mut B)) -> Result<f64> {
         let mut run = |calls: u32| -> Result<f64> {
             let start = Instant::now();
@@ -66,11 +85,15 @@ impl<B: Instrument + Peaks> Bench<'_, B> {
             format!("{:10.1} {unit:8}{:4.0}% of {of}", rate / 1e9, 100.0 * rate / limit)
         };
         let share = match cost {
-            Cost::Bytes(bytes) => share(bytes, self.bytes_per_s, "GB/s", "memory"),
-            Cost::Operations(count) => share(count, self.operations_per_s, "GFLOP/s", "the peak"),
+            Cost::Bytes(bytes) => share(bytes, self.found.bytes_per_s, "GB/s", "memory"),
+            Cost::Operations(count) => share(count, self.found.operations_per_s, "GFLOP/s", "the peak"),
+            Cost::Gemm(sides) => {
+                share(2 * sides.iter().product::<usize>(), self.found.operations_per_s, "GFLOP/s", "the peak")
+            }
             Cost::Latency => String::new(),
         };
         println!("{name:48}{:>10.1?}{share}", Duration::from_secs_f64(seconds));
+        self.found.rows.push(Timing { name: name.into(), seconds, cost });
         Ok(())
     }
 
@@ -82,25 +105,34 @@ impl<B: Instrument + Peaks> Bench<'_, B> {
     fn products(&mut self) -> Result<()> {
         let (rng, mut out) = (&mut Rng::with_seed(1), B::Tensor::default());
         let (deep, wide) = (self.scale(16_384, 8192), self.scale(16_384, 16_384));
-        let (side, rows) = (self.scale(4096, 2048), self.scale(4096, 256));
-        let [large, square] =
-            [(deep, wide), (side, side)].map(|(inputs, cols)| weights(rng, inputs, 1, cols, Activation::None));
-        for (precision, name) in [(Precision::Int8, "int8"), (Precision::F32, B::FULL_PRECISION.0)] {
-            let matrix = self.device.matrix(&large, precision);
-            for rows in [1, 8] {
-                let (x, cost) = (
-                    random_tensor(self.device, rng, rows, deep),
-                    Cost::Bytes(weight_bytes::<B>(deep * wide, precision)),
-                );
+        let large = weights(rng, deep, 1, wide, Activation::None);
+        let mut formats = vec![(Precision::Int8, "int8"), (Precision::F32, B::FULL_PRECISION.0)];
+        let mut shapes = vec![[self.scale(4096, 256), self.scale(4096, 2048), self.scale(4096, 2048)]];
+        if self.device.breadth() > 1 {
+            formats.extend([(Precision::Bf16, "bf16"), (Precision::TrueF32, "true f32")]);
+            // Those of a thinker of four billion weights, with a chunk of a prompt and with a large batch.
+            let layer = [[1024, 2560, 6144], [1024, 2560, 19_456], [1024, 9728, 2560], [128, 2560, 6144]];
+            shapes.extend(self.size.choose(&layer[..], &[]));
+        }
+        for &(precision, name) in &formats {
+            let (matrix, cost) =
+                (self.device.matrix(&large, precision), Cost::Bytes(weight_bytes::<B>(deep * wide, precision)));
+            for rows in [1, 8, 32] {
+                let x = random_tensor(self.device, rng, rows, deep);
                 self.row(&format!("GEMV {rows} x {deep} x {wide}, {name}"), cost, |b| {
                     b.linear(&x, &matrix, &mut out, Merge::SET)
                 })?;
             }
-            let (matrix, x) = (self.device.matrix(&square, precision), random_tensor(self.device, rng, rows, side));
-            let cost = Cost::Operations(2 * rows * side * side);
-            self.row(&format!("GEMM {rows} x {side} x {side}, {name}"), cost, |b| {
-                b.linear(&x, &matrix, &mut out, Merge::SET)
-            })?;
+        }
+        for shape @ [rows, inputs, cols] in shapes {
+            let (layer, x) =
+                (weights(rng, inputs, 1, cols, Activation::None), random_tensor(self.device, rng, rows, inputs));
+            for &(precision, name) in &formats {
+                let matrix = self.device.matrix(&layer, precision);
+                self.row(&format!("GEMM {rows} x {inputs} x {cols}, {name}"), Cost::Gemm(shape), |b| {
+                    b.linear(&x, &matrix, &mut out, Merge::SET)
+                })?;
+            }
         }
         let rows = self.scale(65_536, 4096);
         let matrix = self.device.matrix(&weights(rng, 64, 7, 64, Activation::None), Precision::F32);
@@ -110,6 +142,37 @@ impl<B: Instrument + Peaks> Bench<'_, B> {
         self.row(&format!("convolution {rows} x 64, 7 taps"), cost, |b| {
             b.conv(&x, &matrix, &conv, &mut out, Merge::plus(&x))
         })
+    }
+
+    /// A layer of Qwen3-Omni's thinker, or on a CPU a part of one.
+    fn experts(&mut self) -> Result<()> {
+        let (width, hidden) = self.size.choose((2048, 768), (64, 64));
+        let (rng, experts) = (&mut Rng::with_seed(1), self.scale(128, 16).min(self.size.choose(128, 8)));
+        let [up, down] = [(width, hidden, Activation::SwiGlu), (hidden, width, Activation::None)].map(
+            |(inputs, cols, activation)| {
+                let layer = weights(rng, inputs, 1, cols, activation);
+                let matrices = (0..experts).map(|_| self.device.matrix(&layer, Precision::Int8)).collect();
+                self.device.experts(matrices)
+            },
+        );
+        let mixture = Mixture { up, down, routing: Routing { experts, chosen: 8, renormalises: true, shared: 0 } };
+        let each = 3 * width * hidden;
+        for rows in [experts / 8, self.scale(2048, 64)] {
+            // The rows take the experts in turn, so the fewer of the two read every expert once.
+            let scores = Vec::from_iter(
+                (0..rows * experts).map(|at| f32::from(at % experts / 8 == at / experts % (experts / 8))),
+            );
+            let (scores, x) = (self.device.tensor(&scores, experts), random_tensor(self.device, rng, rows, width));
+            let mut out = random_tensor(self.device, rng, rows, width);
+            let cost = match rows == experts / 8 {
+                true => Cost::Bytes(weight_bytes::<B>(experts * each, Precision::Int8)),
+                false => Cost::Operations(2 * 8 * rows * each),
+            };
+            self.row(&format!("{rows} rows through 8 of {experts} experts, int8"), cost, |b| {
+                b.mix_experts(&x, &scores, &mixture, &mut out)
+            })?;
+        }
+        Ok(())
     }
 
     fn attention(&mut self) -> Result<()> {
@@ -204,7 +267,7 @@ impl<B: Instrument + Peaks> Bench<'_, B> {
         self.row("a turn: both, with 20 tokens read and 6 written", Cost::Latency, |b| {
             hearing(b);
             thinker.rewind(24);
-            [20, 1, 1, 1, 1, 1].into_iter().for_each(|rows| drop(thinker.step(b, &[rows])));
+            [20, 1, 1, 1, 1, 1].into_iter().for_each(|rows| thinker.step(b, &[rows]));
             voice(b);
         })
     }
@@ -213,7 +276,8 @@ impl<B: Instrument + Peaks> Bench<'_, B> {
 fn weight_bytes<B: Instrument>(count: usize, precision: Precision) -> usize {
     match precision {
         Precision::Int8 => count + count / QUANT_BLOCK * size_of::<u16>(),
-        Precision::Int16 => count * size_of::<i16>(),
+        Precision::Int16 | Precision::Bf16 => count * size_of::<i16>(),
+        Precision::TrueF32 => count * size_of::<f32>(),
         Precision::F32 => count * B::FULL_PRECISION.1,
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::compute::{Backend, Cpu, Cuda, CudaError, Gpu};
+use crate::compute::{Backend, Card, Cpu, Cuda, CudaError, Gpu};
 use crate::config::{self, Config, Device};
 
 pub enum Machine {
@@ -22,6 +22,19 @@ pub struct Devices<B> {
 }
 
 impl Machine {
+    /// Fits the defaults to the GPU that [`Self::choose`] will take, if any. It reports no problem, since that will.
+    /// It may start the process again, so it comes before a command has any other effect.
+    pub fn suit(config: &mut Config) {
+        let ordinal = match config.compute.device {
+            Device::Cpu => return,
+            Device::Auto => 0,
+            Device::Cuda(ordinal) => ordinal,
+        };
+        if let Ok(card) = Card::find(ordinal) {
+            config.suit_gpu(card.processors, card.memory_bytes);
+        }
+    }
+
     pub fn choose(config: &Config) -> Result<Self> {
         let first = match config.compute.device {
             Device::Cpu => return Self::cpu(&config.compute, "that was asked for"),
@@ -31,7 +44,7 @@ impl Machine {
                 Err(cause) => return Self::cpu(&config.compute, &cause.to_string()),
             },
         };
-        let mut devices = Devices { gpus: vec![first.gpu().ordinal], sites: vec![vec![first]] };
+        let mut devices = Devices { gpus: vec![first.gpu().card.ordinal], sites: vec![vec![first]] };
         for (key, gpus) in config.placements() {
             for &ordinal in gpus {
                 if !devices.gpus.contains(&ordinal) {
@@ -41,7 +54,7 @@ impl Machine {
             }
         }
         let why = if config.compute.device == Device::Auto { "it is the first GPU" } else { "that was asked for" };
-        let Gpu { ordinal, name, capability, .. } = devices.sites[0][0].gpu();
+        let Card { ordinal, name, capability, .. } = &devices.sites[0][0].gpu().card;
         tracing::info!("computing on cuda:{ordinal}, {name} (sm_{capability}), because {why}");
         Ok(Self::Cuda(devices))
     }

@@ -2,16 +2,18 @@
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
 use super::devices::{Machine, cpu_devices};
 use crate::compute::{Backend, Cpu, PAGE_TOKENS, PageTable, Pages, Samples, SamplingParams};
 use crate::config::Config;
-use crate::models::architecture::{Host, Part};
+use crate::models::architecture::{Host, Part, precision};
 use crate::models::batch::{self, Limits, Model};
+use crate::models::files::Tensors;
 use crate::models::hub::Checkpoint;
+use crate::models::mimi::{self, Mimi};
 use crate::models::registry::Component;
 use crate::models::roles::{Decoder, Delivery, Speech, Talker, TalkerOptions, Text, Vocoder, Voice};
 use crate::models::tokens::TokenBatch;
@@ -169,5 +171,39 @@ impl<B: Backend> Host<B> for DecoderTimer<'_, B> {
         );
         (self.speed.prefill, self.speed.decode) = rounds.into_iter().skip(1).unzip();
         Ok(device.synchronize()?)
+    }
+}
+
+/// Streams one recording through Mimi and back, for several streams at once, with the codebooks that Moshi uses.
+pub struct CodecTrial {
+    pub model: String,
+    pub samples: Vec<f32>,
+    pub streams: usize,
+    pub rounds: usize,
+}
+
+impl CodecTrial {
+    /// Gives the time of each frame, and the sound that came back.
+    pub fn run(self, config: &Config) -> Result<(Vec<Duration>, Vec<f32>)> {
+        ensure!(self.samples.len() >= 2 * mimi::FRAME, "the recording is shorter than two frames");
+        match Machine::choose(config)? {
+            Machine::Cpu(mut devices) => self.run_on(devices.device(0), config),
+            Machine::Cuda(mut devices) => self.run_on(devices.device(0), config),
+        }
+    }
+
+    fn run_on<B: Backend>(self, device: &mut B, config: &Config) -> Result<(Vec<Duration>, Vec<f32>)> {
+        let mut checkpoint = Checkpoint::open(&self.model)?;
+        checkpoint.is_random = config.compute.random_weights;
+        let tensors = Tensors::of_file(&checkpoint, "model.safetensors")?;
+        let codec = Mimi::new(device, &mimi::Config::default(), &tensors, (8, true), precision(&config.compute))?;
+        let (mut took, mut sound) = (Vec::new(), Vec::new());
+        for _ in 0..self.rounds {
+            let mut last = None;
+            let stepped = || took.extend(last.replace(Instant::now()).map(|last| last.elapsed()));
+            (_, sound) = codec.round_trip(device, &vec![&self.samples[..]; self.streams], stepped).swap_remove(0);
+        }
+        device.synchronize()?;
+        Ok((took, sound))
     }
 }

@@ -9,7 +9,9 @@ use crate::media::{Framing, Pixels};
 pub use crate::models::embeddings::Embeddings;
 pub use crate::models::error::ModelError;
 pub use crate::models::llama::{Message, Role};
-pub use crate::models::roles::{Clause, Delivery, TimedWord, Transcript, Utterance, Voice};
+pub use crate::models::roles::{
+    Clause, Delivery, DuplexFrame, DuplexUnit, Opening, TimedWord, Transcript, Turn, Utterance, Voice, WordMark,
+};
 
 /// A thinker that hears is given at most this much of a conversation as sound, and the rest as transcripts.
 pub const MAX_SOUND_SECONDS: usize = 160;
@@ -45,6 +47,9 @@ pub enum Job {
     /// A stream of utterances, one in each period, whose state stays at one worker. Each that is pushed gives a
     /// [`Report::Heard`] and is due a period after the last. Once closed, it ends in [`Report::Finished`].
     Listen { period: Duration },
+    /// A stream for a full-duplex model. Each unit that it is fed gives a [`Report::Frame`]. It runs until it is
+    /// cancelled or fails.
+    Converse,
 }
 
 /// Who is waiting for a job.
@@ -116,6 +121,7 @@ pub enum Report {
     Audio(Vec<f32>),
     /// A reply's calls come after all its words and sound. They are whole only if it finishes within its tokens.
     Call(CallPiece),
+    Frame(DuplexFrame),
     Finished(Ending),
     Failed(JobError),
     /// The session's first turn was turned away, so that those who are talking already keep their pace.
@@ -154,6 +160,8 @@ pub enum Stage {
     Thinker,
     Talker,
     Code2wav,
+    /// A full-duplex model. To an operator it is the thinker.
+    Duplex,
 }
 
 impl Stage {
@@ -161,7 +169,7 @@ impl Stage {
         match self {
             Self::Hearing | Self::AudioEncoder => "hearing",
             Self::Sight => "sight",
-            Self::Thinker => "thinker",
+            Self::Thinker | Self::Duplex => "thinker",
             Self::Talker => "talker",
             Self::Code2wav => "code2wav",
         }
@@ -221,10 +229,18 @@ pub struct Capabilities {
     pub framing: Framing,
     /// The default comes first. Empty on a server that does not speak.
     pub voices: Vec<Voice>,
+    /// The recogniser works through a turn as that is spoken.
+    pub hearing_streams: bool,
+    /// The thinker is a full-duplex model, which takes this many tools. It does no job but [`Job::Converse`].
+    pub duplex_tools: Option<usize>,
 }
 
 impl Capabilities {
+    pub fn is_duplex(&self) -> bool {
+        self.duplex_tools.is_some()
+    }
+
     pub fn thinks_here(&self) -> bool {
-        self.thinker_model.is_some() && self.remote_context.is_none()
+        self.thinker_model.is_some() && self.remote_context.is_none() && !self.is_duplex()
     }
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use super::admission::{Admission, Full};
+use super::duplex::Overruns;
 use super::job::{JobError, Stage, Urgency};
 use super::message::{JobEvent, JobKey, StepRecord, WorkerId};
 use super::plan::Plan;
@@ -22,12 +23,13 @@ pub struct Jobs {
     workers: Vec<(Stage, usize)>,
     /// How many each holds.
     held: Vec<usize>,
-    /// The worker that has each session's prefix cache.
+    /// The worker that has each session's prefix cache, or its conversation with a full-duplex model.
     thinkers: HashMap<SessionId, WorkerId>,
     running: BTreeMap<JobKey, Running>,
     /// When each job that has been refused was first submitted.
     refused: BTreeMap<JobKey, Instant>,
     timeout_s: u32,
+    pub overruns: Overruns,
 }
 
 struct Running {
@@ -57,6 +59,7 @@ impl Jobs {
             running: BTreeMap::new(),
             refused: BTreeMap::new(),
             timeout_s,
+            overruns: Overruns::default(),
         }
     }
 
@@ -82,7 +85,14 @@ impl Jobs {
             let worker = self.worker_for(key.session, stage).ok_or(Rejection::Failed(JobError::NoStage(stage)))?;
             // Half of every queue is kept for live turns.
             let (places, is_live) = (self.workers[worker.0].1, plan.timing.class == Class::Live);
-            if self.held[worker.0] < if is_live && plan.timing.is_awaited() { places } else { places.div_ceil(2) } {
+            let held = self.held[worker.0];
+            // A conversation keeps its place until it ends, so none is worth waiting for.
+            let is_too_slow = held > 0 && self.overruns.is_recent(now) && !self.thinkers.contains_key(&key.session);
+            if stage == Stage::Duplex && (held >= places || is_too_slow) {
+                let all = self.workers.iter().zip(&self.held).filter(|((own, _), _)| *own == stage);
+                return Err(Rejection::Busy(Full::Talking(all.map(|(_, held)| held).sum())));
+            }
+            if held < if is_live && plan.timing.is_awaited() { places } else { places.div_ceil(2) } {
                 route.push(worker);
             } else if self.has_timed_out(plan, Duration::ZERO, now) {
                 return Err(Rejection::Failed(JobError::TimedOut(self.timeout_s)));
@@ -96,7 +106,7 @@ impl Jobs {
         }
         for (worker, stage) in route.iter().zip(&plan.stages) {
             self.held[worker.0] += 1;
-            self.thinkers.extend((*stage == Stage::Thinker).then_some((key.session, *worker)));
+            self.thinkers.extend(matches!(stage, Stage::Thinker | Stage::Duplex).then_some((key.session, *worker)));
         }
         let running =
             Running { plan: plan.clone(), route: route.clone(), worked: Duration::ZERO, delivered: Duration::ZERO };
@@ -155,6 +165,9 @@ impl Jobs {
     }
 
     pub fn stepped(&mut self, worker: WorkerId, StepRecord { took, members, .. }: &StepRecord, now: Instant) {
+        if self.workers[worker.0].0 == Stage::Duplex {
+            self.overruns.note(*took, now);
+        }
         let computing = members.iter().filter(|member| member.bound == Bound::Compute).count();
         let unbegun = members.iter().filter(|member| !member.has_begun).count();
         let dearest = DEAREST_TURNS * self.admission.capacity.short_turn(worker);

@@ -9,6 +9,7 @@ mod capacity;
 mod deadline;
 mod devices;
 mod direct;
+mod duplex;
 mod fading;
 mod inbox;
 mod job;
@@ -43,13 +44,13 @@ use crate::models::batch::SessionId;
 pub use admission::{Applicant, Tenant};
 use devices::Devices;
 pub use devices::Machine;
-pub use direct::{Narrator, ThinkerTrial};
+pub use direct::{CodecTrial, Narrator, ThinkerTrial};
 pub use inbox::Inbox;
 pub use job::*;
 use message::JobKey;
 use pipeline::Pipeline;
 use scheduler::{Admit, Request, Scheduler};
-pub use stopwatch::{time_job, time_streams};
+pub use stopwatch::{time_conversations, time_job, time_streams};
 
 /// A handle on the scheduler and its stage workers.
 #[derive(Clone)]
@@ -149,6 +150,11 @@ impl SessionHandle {
     /// Gives a stream its next unit.
     pub fn push(&self, id: JobId, unit: Utterance) {
         self.scheduler.do_send(Request::Push(self.key(id), Some(unit)));
+    }
+
+    /// The same for a [`Job::Converse`].
+    pub fn feed(&self, id: JobId, unit: DuplexUnit) {
+        self.scheduler.do_send(Request::Feed(self.key(id), unit));
     }
 
     /// Ends a stream, after the units that it has been given.

@@ -3,13 +3,17 @@
 use std::convert::Infallible;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
+use std::time::Duration;
 
 use actix::Addr;
 use anyhow::{Context, Result, ensure};
 
 use super::admission::Admission;
 use super::devices::Devices;
-use super::job::{Capabilities, Completion, Delivery, Embeddings, Message, Report, Role, Stage, Utterance};
+use super::duplex;
+use super::job::{
+    Capabilities, Completion, Delivery, DuplexUnit, Embeddings, Message, Opening, Report, Role, Stage, Utterance,
+};
 use super::jobs::Jobs;
 use super::message::{Inlets, Item};
 use super::remote::{Endpoint, PICTURE_SIDE};
@@ -27,7 +31,7 @@ use crate::models::footprint::Footprint;
 use crate::models::hub::Checkpoint;
 use crate::models::llama::{Chat, GenerationConfig};
 use crate::models::registry::{self, Component};
-use crate::models::roles::{AudioEncoder, Decoder, Recogniser, Speech, Talker, Text, VisionEncoder, Vocoder};
+use crate::models::roles::{AudioEncoder, Decoder, Duplex, Recogniser, Speech, Talker, Text, VisionEncoder, Vocoder};
 
 /// A thinker's cache on a CPU, where only the part that is used takes memory.
 const CPU_CACHE_TOKENS: usize = 32_768;
@@ -40,6 +44,8 @@ pub struct Pipeline<'a, B: Backend> {
     capabilities: Capabilities,
     first_stages: FirstStages,
     audio_encoders: Inlets<Arc<[f32]>>,
+    /// How many a full-duplex model's workers hold between them.
+    conversations: usize,
 }
 
 impl<'a, B: Backend> Pipeline<'a, B> {
@@ -53,6 +59,7 @@ impl<'a, B: Backend> Pipeline<'a, B> {
             },
             first_stages: FirstStages::default(),
             audio_encoders: Inlets::new(),
+            conversations: 0,
         };
         // Every config has a recogniser, so its name is the one that shows whether the hub can be reached.
         Checkpoint::open(&config.hearing.model).context("hearing.model")?;
@@ -82,8 +89,14 @@ impl<'a, B: Backend> Pipeline<'a, B> {
 
     pub fn finish(self) -> (Capabilities, Jobs, Workers<B>) {
         let (workers, mailboxes, capacity) = self.pool.finish(self.first_stages, self.capabilities.voices.clone());
-        let admission = Admission::new(self.config.server.clone(), capacity);
-        (self.capabilities, Jobs::new(admission, mailboxes, self.config.server.job_timeout_s), workers)
+        let mut server = self.config.server.clone();
+        if self.capabilities.is_duplex() {
+            server.max_talking =
+                self.conversations.min(if server.max_talking == 0 { usize::MAX } else { server.max_talking });
+        }
+        let mut jobs = Jobs::new(Admission::new(server, capacity), mailboxes, self.config.server.job_timeout_s);
+        jobs.overruns.budget = frame_budget(self.config);
+        (self.capabilities, jobs, workers)
     }
 
     /// Each site that a part runs at, and its workers there.
@@ -92,7 +105,7 @@ impl<'a, B: Backend> Pipeline<'a, B> {
         let (gpus, workers) = match part {
             Part::Recogniser | Part::AudioEncoder => (&hearing.gpus, hearing.workers),
             Part::VisionEncoder => (&sight.gpus, sight.workers),
-            Part::Decoder => (&thinker.gpus, thinker.workers),
+            Part::Decoder | Part::Duplex => (&thinker.gpus, thinker.workers),
             Part::Synthesiser => (&talker.gpus, talker.workers),
         };
         self.pool.devices.deal(gpus, workers)
@@ -124,7 +137,7 @@ impl<'a, B: Backend> Pipeline<'a, B> {
         let Config { server, hearing, thinker, talker, code2wav, .. } = self.config;
         let (batch, lead_ms): (NonZeroUsize, _) = match stage {
             Stage::Hearing | Stage::AudioEncoder | Stage::Sight => (hearing.batch, u32::MAX),
-            Stage::Thinker => (thinker.batch, thinker.lead_ms),
+            Stage::Thinker | Stage::Duplex => (thinker.batch, thinker.lead_ms),
             Stage::Talker => (thinker.batch, talker.lead_ms),
             Stage::Code2wav => (thinker.batch, code2wav.lead_ms),
         };
@@ -144,6 +157,11 @@ impl<'a, B: Backend> Pipeline<'a, B> {
     }
 }
 
+/// How long a full-duplex model's frame may take, unless the number of callers is fixed.
+fn frame_budget(Config { server, .. }: &Config) -> Option<Duration> {
+    (server.max_talking == 0).then(|| DuplexUnit::PERIOD.mul_f64(server.max_load.into()))
+}
+
 /// A second of sound that is loud enough to be heard.
 fn hum() -> Arc<[f32]> {
     (0..MODEL_RATE).map(|n| 0.01 * (n as f32 * 0.05).sin()).collect()
@@ -159,6 +177,7 @@ impl<B: Backend> Host<B> for Pipeline<'_, B> {
         for place in self.places(Part::Recogniser) {
             let model = Arc::new(load(self.pool.devices.device(place.0))?);
             self.capabilities.languages = model.languages().to_vec();
+            self.capabilities.hearing_streams = model.streams();
             self.first_stages.hearing.extend(self.pool.start(&spec, place, &model, |_| Ok(vec![utterance.clone()]))?);
         }
         Ok(())
@@ -232,6 +251,35 @@ impl<B: Backend> Host<B> for Pipeline<'_, B> {
             let inlets = self.pool.start(&spec, place, &model, |_| Ok(vec![Question::Reply(greeting.clone())]))?;
             self.first_stages.thinker.extend(inlets);
         }
+        Ok(())
+    }
+
+    fn duplex<M: Duplex<B>>(&mut self, mut load: impl FnMut(&mut B) -> Result<M>) -> Result<()> {
+        let Config { thinker, session, server, .. } = self.config;
+        // This also leaves the default instructions in the cache.
+        let opening = Opening { instructions: session.instructions.clone(), ..Opening::default() };
+        let most =
+            [thinker.batch.get(), server.max_sessions, server.max_talking].into_iter().filter(|own| *own > 0).min();
+        for place @ (site, workers) in self.places(Part::Duplex) {
+            let device = self.pool.devices.device(site);
+            let model = Arc::new(load(device)?);
+            device.synchronize()?;
+            let mut count = duplex::fit_memory(device, &*model, workers, most.unwrap_or(1));
+            if let Some(budget) = frame_budget(self.config) {
+                count = duplex::fit_time(device, &*model, budget / workers as u32, count)?;
+            }
+            let spec = self.last_stage(Stage::Duplex, count, |frame, _| vec![Item::Report(Report::Frame(frame))]);
+            let warm_up = |_: &mut B| Ok(vec![DuplexUnit::silent(Some(opening.clone()))]);
+            self.first_stages.duplex.extend(self.pool.start(
+                &StageSpec { batch: count, ..spec },
+                place,
+                &model,
+                warm_up,
+            )?);
+            self.conversations += count * workers;
+            (self.capabilities.voices, self.capabilities.duplex_tools) = (model.voices(), Some(model.max_tools()));
+        }
+        tracing::info!("the full-duplex model has room for {} conversations", self.conversations);
         Ok(())
     }
 

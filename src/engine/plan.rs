@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::deadline::Timing;
-use super::job::{Ending, Job, JobError, MAX_SOUND_SECONDS, Report, Stage, Urgency, Utterance, Voice};
+use super::job::{DuplexUnit, Ending, Job, JobError, MAX_SOUND_SECONDS, Report, Stage, Urgency, Utterance, Voice};
 use super::priority::Class;
 use super::thinker::Question;
 use crate::media::{MODEL_RATE, Pixels};
@@ -88,6 +88,7 @@ impl Plan {
                     | Job::Reply(_)
                     | Job::WeighTurnEnd(_)
                     | Job::Listen { .. }
+                    | Job::Converse
             ),
             listens: Duration::ZERO,
             turn: None,
@@ -117,6 +118,10 @@ impl Plan {
             Job::Listen { period } => {
                 plan.timing.is_periodic = true;
                 (vec![Stage::Hearing], period, Input::Stream)
+            }
+            Job::Converse => {
+                plan.timing.is_periodic = true;
+                (vec![Stage::Duplex], DuplexUnit::PERIOD, Input::Stream)
             }
             Job::See(pixels, urgency) => (vec![Stage::Sight], allowance(urgency), Input::Sight(pixels)),
             Job::Reply(reply) => {

@@ -8,7 +8,7 @@ use actix::prelude::*;
 use tokio::sync::{oneshot, watch};
 
 use super::admission::{Applicant, Full};
-use super::job::{Ending, Job, JobError, Progress, Report, Stage, Urgency, Utterance, Voice};
+use super::job::{DuplexUnit, Ending, Job, JobError, Progress, Report, Stage, Urgency, Utterance, Voice};
 use super::jobs::{Jobs, Rejection};
 use super::leases::{Decision, Leases};
 use super::message::{Control, Inlets, Item, JobKey, JobSpec, Lease, Returned, Update, WorkerId, push};
@@ -31,6 +31,7 @@ pub enum Request {
     Submit(JobKey, Job, Recipient<Progress>),
     /// The next unit of a stream, or with none its end.
     Push(JobKey, Option<Utterance>),
+    Feed(JobKey, DuplexUnit),
     Hasten(JobKey, Urgency),
     Cancel(JobKey),
     Leave(SessionId),
@@ -57,6 +58,7 @@ pub struct FirstStages {
     pub sight: Inlets<Pixels>,
     pub thinker: Inlets<Question>,
     pub talker: Inlets<Text>,
+    pub duplex: Inlets<DuplexUnit>,
 }
 
 /// The workers, as the scheduler is given them.
@@ -124,7 +126,7 @@ impl<B: Backend> Scheduler<B> {
             };
             self.tell(worker, Control::Open(spec.into()));
         }
-        let (FirstStages { hearing, sight, thinker, talker }, first) =
+        let (FirstStages { hearing, sight, thinker, talker, .. }, first) =
             (&self.workers.first_stages, route.first().copied());
         match input {
             Input::Hearing(utterance) => feed(hearing, first, key, [Item::Unit(utterance)]),
@@ -260,6 +262,11 @@ impl<B: Backend> Handler<Request> for Scheduler<B> {
                     Some(unit) => push(hearing, worker, key, Item::Unit(unit)),
                     None => feed(hearing, Some(worker), key, [Item::Report(Report::Finished(Ending::default()))]),
                 }
+                self.jobs.admission.talks_until(key.session, now);
+            }
+            Request::Feed(key, unit) => {
+                let Some((_, &[worker])) = self.jobs.running(key) else { return };
+                push(&self.workers.first_stages.duplex, worker, key, Item::Unit(unit));
                 self.jobs.admission.talks_until(key.session, now);
             }
             Request::Hasten(key, urgency) => {

@@ -23,6 +23,10 @@ use crate::models::roles::Text;
 /// A picture's layers are alike, so its warm-up stops after this many steps.
 const PICTURE_STEPS: usize = 6;
 
+/// On a GPU, a warm-up that is quicker than this goes mostly on allocating and on loading kernels. Admission would take
+/// that for a caller's cost, so it is run again.
+const QUICK_WARM_UP: Duration = Duration::from_secs(1);
+
 /// What is the same for all of a stage's workers. `O` is its model's output, and `N` the input of the next stage.
 pub struct StageSpec<O, N: Send + 'static> {
     pub stage: Stage,
@@ -75,15 +79,20 @@ impl<B: Backend> WorkerPool<B> {
             let mut own = self.devices.device(site).new_stream(stage == Stage::Sight)?;
             let limits = Limits { batch: spec.batch, is_shared: own.is_none() };
             let device = own.as_mut().unwrap_or_else(|| self.devices.device(site));
-            let (inputs, mut memory) = (warm_up(device)?, model.memory(device, limits));
-            let (began, mut steps) =
-                (Instant::now(), 1..if stage == Stage::Sight { PICTURE_STEPS } else { usize::MAX });
-            let outcome =
-                batch::run_while(&**model, device, (&mut memory, limits), vec![inputs], |_| steps.next().is_some());
-            device.synchronize()?;
-            outcome?;
-            model.forget(SessionId::default(), &mut memory);
-            let took = began.elapsed();
+            let mut memory = model.memory(device, limits);
+            let mut run = || -> Result<Duration> {
+                let inputs = vec![warm_up(device)?];
+                let (began, mut steps) =
+                    (Instant::now(), 1..if stage == Stage::Sight { PICTURE_STEPS } else { usize::MAX });
+                let outcome =
+                    batch::run_while(&**model, device, (&mut memory, limits), inputs, |_| steps.next().is_some());
+                device.synchronize()?;
+                outcome?;
+                model.forget(SessionId::default(), &mut memory);
+                Ok(began.elapsed())
+            };
+            let first = run()?;
+            let took = if !limits.is_shared && first < QUICK_WARM_UP { run()? } else { first };
             tracing::debug!("the {} warmed up in {took:.0?}", stage.name());
 
             let group = if limits.is_shared { self.shared_group } else { self.capacity.add_group(1) };

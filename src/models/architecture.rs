@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::footprint::Footprint;
 use super::hub::Checkpoint;
-use super::roles::{AudioEncoder, Decoder, Recogniser, Talker, VisionEncoder, Vocoder};
+use super::roles::{AudioEncoder, Decoder, Duplex, Recogniser, Talker, VisionEncoder, Vocoder};
 use crate::compute::{Backend, Precision};
 use crate::config::{self, Config};
 
@@ -17,6 +17,8 @@ pub enum Part {
     Decoder,
     /// A talker and its vocoder.
     Synthesiser,
+    /// A thinker that needs no other part.
+    Duplex,
 }
 
 /// A checkpoint, with the settings that it is loaded by.
@@ -32,6 +34,8 @@ pub fn precision(config: &config::Compute) -> Precision {
     match config.weights {
         config::Precision::Int8 => Precision::Int8,
         config::Precision::F32 => Precision::F32,
+        config::Precision::Bf16 => Precision::Bf16,
+        config::Precision::TrueF32 => Precision::TrueF32,
     }
 }
 
@@ -45,6 +49,11 @@ impl Source<'_> {
 pub trait Architecture {
     /// The values of `model_type` for which it has this part. An empty one stands for a checkpoint that names none.
     fn model_types(part: Part) -> &'static [&'static str];
+
+    /// The `model_type` of a thinker that names none, if it is this architecture's. `json` is null if it has no config.
+    fn recognise(_checkpoint: &Checkpoint, _json: &Value) -> Option<&'static str> {
+        None
+    }
 
     /// The memory that the part needs for this many workers. It reads nothing but the config, and refuses what it can
     /// tell from that will not work.
@@ -74,6 +83,10 @@ pub trait Host<B: Backend> {
     /// The checkpoint has its tokenizer and its chat template.
     fn decoder<M: Decoder<B>>(&mut self, _: &Checkpoint, _load: impl FnMut(&mut B) -> Result<M>) -> Result<()> {
         bail!("a decoder cannot be run here")
+    }
+
+    fn duplex<M: Duplex<B>>(&mut self, _load: impl FnMut(&mut B) -> Result<M>) -> Result<()> {
+        bail!("a full-duplex model cannot be run here")
     }
 
     fn synthesiser<T: Talker<B>, V: Vocoder<B, Input = T::Output>>(

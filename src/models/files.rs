@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io::{Cursor, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -42,6 +43,24 @@ pub fn conv_weights(values: &[f32], bias: Option<Vec<f32>>, inputs: usize, taps:
     Weights { values: by_tap.collect(), bias, inputs, taps, activation: Activation::None }
 }
 
+/// A transposed convolution from PyTorch's order, which is input, output, tap. It becomes a causal convolution of `taps`
+/// taps, whose every row holds `rate` rows of the result.
+pub fn transposed_weights(values: &[f32], bias: Option<Vec<f32>>, [inputs, rate, taps]: [usize; 3]) -> Weights {
+    let outputs = values.len() / (inputs * rate * taps);
+    let mut rearranged = Vec::with_capacity(values.len());
+    for (phase, output) in (0..rate).flat_map(|phase| (0..outputs).map(move |output| (phase, output))) {
+        for tap in (0..taps).rev() {
+            rearranged.extend(values[(output * taps + tap) * rate + phase..].iter().step_by(outputs * taps * rate));
+        }
+    }
+    Weights { values: rearranged, bias: bias.map(|bias| bias.repeat(rate)), inputs, taps, activation: Activation::None }
+}
+
+/// From PyTorch's order, which has each channel's taps together, to a row for each tap and then one of biases.
+pub fn depthwise_rows(values: &[f32], bias: &[f32], taps: usize) -> Vec<f32> {
+    (0..taps).flat_map(|tap| values.iter().skip(tap).step_by(taps)).chain(bias).copied().collect()
+}
+
 /// Sized so that a layer keeps the size of its input. A norm's gains are near one, and biases near zero.
 pub fn random_values(name: &str, shape: &[usize]) -> Vec<f32> {
     let mut random =
@@ -49,7 +68,7 @@ pub fn random_values(name: &str, shape: &[usize]) -> Vec<f32> {
     let (middle, size) = match shape {
         [_] if name.ends_with("weight") || name.ends_with("gamma") => (1.0, 0.3),
         [_] => (0.0, 0.1),
-        _ => (0.0, (3.0 / shape[1..].iter().product::<usize>() as f32).sqrt()),
+        _ => (0.0, (3.0 / shape.iter().skip(1).product::<usize>() as f32).sqrt()),
     };
     let count = shape.iter().product();
     let mut values = Vec::with_capacity(count);
@@ -133,6 +152,17 @@ impl Tensors {
         Ok(Self { shards, imitates: None, weight_cache, survey: None })
     }
 
+    /// One file of a checkpoint that may have no `config.json`.
+    pub fn of_file(checkpoint: &Checkpoint, file: &str) -> Result<Self> {
+        if checkpoint.is_random {
+            return Ok(Self::random());
+        }
+        let paths =
+            Vec::from_iter([checkpoint.file(file)?].into_iter().chain(checkpoint.optional_file("config.json")?));
+        let weight_cache = checkpoint.weight_cache.as_ref().and_then(|root| WeightCache::new(root, &paths).ok());
+        Ok(Self { shards: vec![Shard::open(&paths[0])?], weight_cache, ..Self::random() })
+    }
+
     /// A gzipped safetensors file that is built into the binary.
     pub fn embedded(packed: &[u8]) -> Result<Self> {
         let mut file = Vec::new();
@@ -188,6 +218,11 @@ impl Tensors {
         })
     }
 
+    /// Whether its tensors are only being counted, and come with no values.
+    pub(super) fn is_survey(&self) -> bool {
+        self.survey.is_some()
+    }
+
     fn has(&self, name: &str) -> bool {
         self.shards.is_empty() || self.shards.iter().any(|shard| shard.metadata.info(name).is_some())
     }
@@ -203,13 +238,20 @@ impl Tensors {
 
     /// The values at one index of a tensor's first axis. The rest is not read.
     pub(super) fn slice(&self, name: &str, shape: &[usize], index: usize) -> Result<Vec<f32>> {
-        self.read(name, shape, Some(index))
+        self.read(name, shape, Some((index, &shape[1..])))
     }
 
-    fn read(&self, name: &str, shape: &[usize], index: Option<usize>) -> Result<Vec<f32>> {
-        let wanted = if index.is_some() { &shape[1..] } else { shape };
+    /// These outputs of a matrix that holds several layers. The rest is not read.
+    pub(super) fn part(&self, name: &str, shape: [usize; 2], outputs: Range<usize>) -> Result<Weights> {
+        let values = self.read(name, &shape, Some((outputs.start, &[outputs.len(), shape[1]])))?;
+        Ok(Weights { values, bias: None, inputs: shape[1], taps: 1, activation: Activation::None })
+    }
+
+    /// `part` is an index of the first axis, and the shape of what is to be read from there on.
+    fn read(&self, name: &str, shape: &[usize], part: Option<(usize, &[usize])>) -> Result<Vec<f32>> {
+        let (index, wanted) = (part.map(|(index, _)| index), part.map_or(shape, |(_, wanted)| wanted));
         if let Some(Survey { found, precision }) = &self.survey {
-            found.borrow_mut().count(name, wanted, precision.get());
+            found.borrow_mut().count(name, [shape, wanted], precision.get());
             return Ok(Vec::new());
         }
         if self.shards.is_empty() {
@@ -232,11 +274,14 @@ impl Tensors {
             Dtype::BF16 => {
                 |bytes, out| out.extend(bytes.as_chunks().0.iter().map(|b| bf16::from_le_bytes(*b).to_f32()))
             }
+            // Tables of codes and flags.
+            Dtype::I64 => |bytes, out| out.extend(bytes.as_chunks().0.iter().map(|b| i64::from_le_bytes(*b) as f32)),
             Dtype::I8 if is_scaled => |bytes, out| out.extend(bytes.iter().map(|b| f32::from(b.cast_signed()))),
             other => bail!("the tensor {name} is {other:?}, and only F32, F16 and BF16 can be loaded"),
         };
         let length = wanted.iter().product::<usize>() * info.dtype.bitsize() / 8;
-        let start = info.data_offsets.0 + index.unwrap_or(0) * length;
+        let start = info.data_offsets.0
+            + index.unwrap_or(0) * shape.iter().skip(1).product::<usize>() * info.dtype.bitsize() / 8;
         let end = start + length;
         let mut file = shard.file.borrow_mut();
         file.seek(SeekFrom::Start(shard.data_start + start as u64))?;
@@ -257,6 +302,33 @@ impl Tensors {
         let name = format!("{layer}.bias");
         let is_expected = self.imitates.as_ref().is_none_or(|model_type| stand_in::has_bias(model_type, layer));
         (is_expected && self.has(&name)).then(|| self.values(&name, &[outputs])).transpose()
+    }
+
+    /// A layer that has no bias. Its outputs are the first axis of `shape`, and its inputs all the others.
+    pub fn unbiased(&self, layer: &str, shape: &[usize]) -> Result<Weights> {
+        let (values, inputs) = (self.values(&format!("{layer}.weight"), shape)?, shape[1..].iter().product());
+        Ok(Weights { values, bias: None, inputs, taps: 1, activation: Activation::None })
+    }
+
+    /// The same for one that has.
+    pub fn biased(&self, layer: &str, shape: &[usize]) -> Result<Weights> {
+        Ok(Weights { bias: Some(self.values(&format!("{layer}.bias"), &shape[..1])?), ..self.unbiased(layer, shape)? })
+    }
+
+    /// As [`Self::joined`], for layers that have no biases and whose names follow `prefix`.
+    pub fn stacked<B: Backend>(
+        &self,
+        b: &mut B,
+        (prefix, layers): (&str, &[(&str, usize)]),
+        inputs: usize,
+        activation: Activation,
+        precision: Precision,
+    ) -> Result<B::Matrix> {
+        let read = |(layer, outputs): &(&str, usize)| self.unbiased(&format!("{prefix}.{layer}"), &[*outputs, inputs]);
+        self.matrix(b, &format!("{prefix}.{}-{}x{inputs}", layers[0].0, layers[0].1), precision, || {
+            let all = layers[1..].iter().try_fold(read(&layers[0])?, |all, next| read(next).map(|own| all.stack(own)));
+            Ok(all?.with(activation))
+        })
     }
 
     pub fn linear(&self, layer: &str, outputs: usize, inputs: usize) -> Result<Weights> {

@@ -12,6 +12,8 @@ pub struct Footprint {
     int8: usize,
     /// In matrices that are not quantised.
     full: usize,
+    /// In matrices that are f32 on a GPU too.
+    wide: usize,
     /// Outside any matrix.
     plain: usize,
     largest: usize,
@@ -26,16 +28,18 @@ impl Footprint {
         Tensors::survey(|tensors| load(&mut Reference::of::<Cpu>(), tensors).map(drop))
     }
 
-    pub(super) fn count(&mut self, _name: &str, shape: &[usize], packed: Option<Precision>) {
-        let count = shape.iter().fold(1_usize, |count, &size| count.saturating_mul(size));
+    /// `part` is the shape of what is read of it.
+    pub(super) fn count(&mut self, _name: &str, [_shape, part]: [&[usize]; 2], packed: Option<Precision>) {
+        let count = part.iter().fold(1_usize, |count, &size| count.saturating_mul(size));
         let total = match packed {
             Some(Precision::Int8) => &mut self.int8,
-            Some(Precision::Int16 | Precision::F32) => &mut self.full,
+            Some(Precision::Int16 | Precision::F32 | Precision::Bf16) => &mut self.full,
+            Some(Precision::TrueF32) => &mut self.wide,
             None => &mut self.plain,
         };
         (*total, self.largest) = (total.saturating_add(count), self.largest.max(count));
         #[cfg(test)]
-        self.shapes.insert(_name.into(), shape.into());
+        self.shapes.insert(_name.into(), _shape.into());
     }
 
     pub fn with_cache(self, KvShape { layers, heads, head_dim }: KvShape, tokens: usize) -> Self {
@@ -48,8 +52,9 @@ impl Footprint {
 
     /// Adds a model that is loaded beside this one.
     pub fn add(&mut self, other: &Self) {
-        let Self { int8, full, plain, cache, .. } = self;
-        for (own, more) in [(int8, other.int8), (full, other.full), (plain, other.plain), (cache, other.cache)] {
+        let Self { int8, full, wide, plain, cache, .. } = self;
+        let others = [other.int8, other.full, other.wide, other.plain, other.cache];
+        for (own, more) in [int8, full, wide, plain, cache].into_iter().zip(others) {
             *own = own.saturating_add(more);
         }
         self.largest = self.largest.max(other.largest);
@@ -59,8 +64,14 @@ impl Footprint {
         // The machine's memory also holds each tensor in f32 while it is packed.
         let (full, passing) = if on_gpu { (2.0, 0.0) } else { (4.0, 4.0) };
         let int8 = 1.0 + 2.0 / QUANT_BLOCK as f64;
-        let parts =
-            [(self.int8, int8), (self.full, full), (self.plain, 4.0), (self.largest, passing), (self.cache, 2.0)];
+        let parts = [
+            (self.int8, int8),
+            (self.full, full),
+            (self.wide, 4.0),
+            (self.plain, 4.0),
+            (self.largest, passing),
+            (self.cache, 2.0),
+        ];
         parts.into_iter().map(|(count, bytes)| count as f64 * bytes).sum()
     }
 
@@ -71,7 +82,7 @@ impl Footprint {
             return Ok(());
         }
         let holder = gpu.map_or("this machine, within the process's limits,".into(), |gpu| format!("GPU {gpu}"));
-        let advice = if self.full > self.int8 { "; compute.weights = \"int8\" takes less" } else { "" };
+        let advice = if self.full.max(self.wide) > self.int8 { "; compute.weights = \"int8\" takes less" } else { "" };
         bail!(
             "it needs {} of memory for its weights and one context, and {holder} has {} free{advice}",
             size(needed),

@@ -3,7 +3,11 @@
 pub mod architecture;
 pub mod batch;
 pub mod bert;
+mod carried;
+mod codebooks;
 mod conformer;
+#[cfg(test)]
+mod duplex_checks;
 pub mod embeddings;
 mod encoder;
 pub mod error;
@@ -12,6 +16,8 @@ pub mod footprint;
 pub mod hub;
 pub mod kokoro;
 pub mod llama;
+pub mod mimi;
+mod moshi;
 #[cfg(test)]
 mod on_cuda;
 mod onnx;
@@ -29,9 +35,11 @@ pub mod smart_turn;
 mod stand_in;
 mod tokenizer;
 pub mod tokens;
+mod transformer;
 pub mod trial;
 mod tts;
 pub mod vad;
 pub mod vits;
+mod voicechat;
 mod weight_cache;
 pub mod whisper;

@@ -1,16 +1,18 @@
-//! Real weights on the CUDA backend, against the same weights in f32 on the CPU. `tests/run cuda` runs these, with a
-//! driver for them.
+//! Real weights on the CUDA backend, against the same weights in f32 on the CPU, and what a decode step asks of the
+//! driver. `tests/run cuda` runs these, with a driver for them.
 
 use image::ImageFormat;
+use serde_json::json;
 
 use super::encoder::tests::alone;
 use super::hub::Checkpoint;
 use super::llama::{self, Chat, Llama};
 use super::parity::{cpu, cuda, fixture, recorded};
+use super::trial::{Size, Thinker};
 use super::vits::{self, Vits};
 use super::whisper;
 use crate::compute::twins::values;
-use crate::compute::{Backend, PageTable, Pages, Precision};
+use crate::compute::{Backend, DriverCalls, Instrument, PageTable, Pages, Precision};
 use crate::media::Framing;
 use crate::media::picture::tests::drawn;
 use crate::models::tokens::TokenBatch;
@@ -81,4 +83,44 @@ fn samples<B: Backend>(b: &mut B) -> Vec<f32> {
     let voice = "en_US-ljspeech-medium";
     let vits = Vits::load(b, &Checkpoint::open("rhasspy/piper-voices").unwrap(), voice, Precision::F32).unwrap();
     vits.first_sound(b, recorded("voices")[voice].as_str().unwrap(), 28, &mut vits::Scratch::default())
+}
+
+/// For the second decode step of each batch, with a Qwen3 of this many layers.
+fn decode_steps<const N: usize>(layers: usize, batches: [usize; N]) -> [DriverCalls; N] {
+    let config = json!({
+        "model_type": "qwen3", "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": layers, "vocab_size": 101,
+        "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32,
+    });
+    let b = &mut cuda();
+    let mut thinker = Thinker::of(b, &config, Size::Tiny, Precision::Int8).unwrap();
+    batches.map(|batch| {
+        thinker.rewind(0);
+        thinker.step(b, &vec![1; batch]);
+        let before = b.driver_calls().unwrap();
+        thinker.step(b, &vec![1; batch]);
+        b.synchronize().unwrap();
+        let after = b.driver_calls().unwrap();
+        DriverCalls {
+            launches: after.launches - before.launches,
+            waits: after.waits - before.waits,
+            graphs: after.graphs - before.graphs,
+            replays: after.replays - before.replays,
+            ungraphed: after.ungraphed - before.ungraphed,
+        }
+    })
+}
+
+#[test]
+#[ignore = "needs a CUDA driver; tests/run cuda has one"]
+fn a_dense_layer_of_a_decode_step_is_five_launches() {
+    let [two, three] = [2, 3].map(|layers| decode_steps(layers, [1, 8, 9, 32]));
+    assert_eq!(Vec::from_iter(two.iter().zip(three).map(|(two, three)| three.launches - two.launches)), [5; 4]);
+}
+
+#[test]
+#[ignore = "needs a CUDA driver; tests/run cuda has one"]
+fn a_decode_step_is_one_graph_and_one_wait_at_batches_up_to_512() {
+    for calls in decode_steps(1, [1, 3, 33, 64, 65, 200, 449, 512]) {
+        assert_eq!([calls.replays, calls.waits, calls.graphs, calls.ungraphed], [1, 1, 0, 0], "{calls:?}");
+    }
 }

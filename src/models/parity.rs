@@ -56,8 +56,8 @@ pub fn distance<B: Backend>(b: &mut B, logits: &B::Tensor, row: usize, likeliest
 }
 
 /// Asserts that eight sequences give together what each gives alone: exactly on a CPU, and on a GPU within `tolerance`
-/// by [`twins::distance`]. On a GPU they must also take at most 1.2 times the launches of the costliest one, and no step
-/// may wait twice. `inputs` gives those of each sequence from 0 to 7, and `numbers` flattens one sequence's outputs.
+/// by [`twins::distance`]. On a GPU they must also take at most 1.2 times the launches of the costliest one, no step may
+/// wait twice, and work that has come before must be all graphs. `inputs` gives those of each sequence from 0 to 7, and `numbers` flattens one sequence's outputs.
 pub fn assert_batches<B: Instrument, M: Model<B>>(
     b: &mut B,
     model: &M,
@@ -95,6 +95,16 @@ pub fn assert_batches<B: Instrument, M: Model<B>>(
             );
             assert!(one > 0 && launches * 5 <= one * 6, "eight take {launches} launches, and one {one}");
         }
+    }
+    if is_gpu {
+        let mut memory = model.memory(b, whole);
+        b.synchronize().unwrap();
+        let before = b.driver_calls().unwrap_or_default();
+        run_watched(b, model, (&mut memory, whole), vec![inputs(0)]);
+        let after = b.driver_calls().unwrap_or_default();
+        let (replays, ungraphed) = (after.replays - before.replays, after.ungraphed - before.ungraphed);
+        println!("one of them again takes {replays} graphs, and {ungraphed} kernels outside any");
+        assert!(replays > 0 && ungraphed == 0);
     }
 }
 

@@ -25,23 +25,26 @@ macro_rules! register {
 register! {
     super::kokoro::Entry,
     super::llama::Entry,
+    super::moshi::Entry,
     super::parakeet::Entry,
     super::qwen3_omni::Entry,
     super::qwen3_vl::Entry,
     super::siglip::Entry,
     super::vits::Entry,
+    super::voicechat::Entry,
     super::whisper::Entry,
 }
 
 struct Entry {
     model_types: fn(Part) -> &'static [&'static str],
+    recognise: fn(&Checkpoint, &Value) -> Option<&'static str>,
     footprint: fn(Part, Source, usize) -> Result<Footprint>,
     pull: fn(Part, Source) -> Result<()>,
 }
 
 impl Entry {
     const fn of<A: Architecture>() -> Self {
-        Self { model_types: A::model_types, footprint: A::footprint, pull: A::pull }
+        Self { model_types: A::model_types, recognise: A::recognise, footprint: A::footprint, pull: A::pull }
     }
 }
 
@@ -65,19 +68,20 @@ pub fn components_among(config: &Config, is_wanted: impl Fn(&str) -> bool) -> Re
     let open_if = |is_used: bool, part| is_used.then(|| Component::open(part, config)).transpose();
     let recogniser = open_if(is_wanted(&hearing.model), Part::Recogniser)?;
     let decoder = open_if(thinker.enabled && !remote.is_used() && is_wanted(&thinker.model), Part::Decoder)?;
-    let synthesiser = open_if(thinker.enabled && talker.enabled && is_wanted(&talker.model), Part::Synthesiser)?;
+    let needs_talker = thinker.enabled && decoder.as_ref().is_none_or(|own| own.part != Part::Duplex);
+    let synthesiser = open_if(needs_talker && talker.enabled && is_wanted(&talker.model), Part::Synthesiser)?;
     let of_thinker = |part| decoder.as_ref()?.sibling(part);
     let (audio, vision) = (of_thinker(Part::AudioEncoder), of_thinker(Part::VisionEncoder).filter(|_| sight.enabled));
     Ok([synthesiser, audio, recogniser, vision, decoder].into_iter().flatten().collect())
 }
 
 impl<'a> Component<'a> {
-    /// From the checkpoint that the config names for this part.
+    /// From the checkpoint that the config names for this part. A full-duplex model stands in the place of a decoder.
     pub fn open(part: Part, config: &'a Config) -> Result<Self> {
         let (key, name, role) = match part {
             Part::Recogniser => ("hearing.model", &config.hearing.model, "a recogniser"),
             Part::Synthesiser => ("talker.model", &config.talker.model, "a talker"),
-            Part::AudioEncoder | Part::VisionEncoder | Part::Decoder => {
+            Part::AudioEncoder | Part::VisionEncoder | Part::Decoder | Part::Duplex => {
                 ("thinker.model", &config.thinker.model, "a thinker")
             }
         };
@@ -86,16 +90,19 @@ impl<'a> Component<'a> {
         checkpoint.weight_cache = weight_cache.map(|cache| cache.join("antiphon/packed"));
         checkpoint.is_random = config.compute.random_weights;
         let identify = || {
-            let json = read_config(&checkpoint, find(part, &Value::Null).is_some())?;
-            let Some(entry) = find(part, &json) else {
-                let known = ENTRIES.iter().flat_map(|entry| (entry.model_types)(part));
+            let (json, parts) = match part {
+                Part::Decoder => (read_thinkers_config(&checkpoint)?, &[part, Part::Duplex][..]),
+                _ => (read_config(&checkpoint, find(part, &Value::Null).is_some())?, &[part][..]),
+            };
+            let Some((part, entry)) = parts.iter().find_map(|&part| Some((part, find(part, &json)?))) else {
+                let known = parts.iter().flat_map(|&part| ENTRIES.iter().flat_map(move |own| (own.model_types)(part)));
                 let known: Vec<&str> =
                     known.map(|name| if name.is_empty() { "Piper's voices" } else { name }).collect();
                 bail!("its model_type is {:?}, and {role} must be {}", model_type(&json), known.join(" or "));
             };
-            Ok((entry, json))
+            Ok((part, entry, json))
         };
-        let (entry, json) = identify().with_context(|| format!("cannot load {name}"))?;
+        let (part, entry, json) = identify().with_context(|| format!("cannot load {name}"))?;
         Ok(Self { part, entry, opened: Rc::new((checkpoint, json)), config })
     }
 
@@ -131,6 +138,18 @@ fn model_type(json: &Value) -> &str {
 
 fn find(part: Part, json: &Value) -> Option<usize> {
     ENTRIES.iter().position(|entry| (entry.model_types)(part).contains(&model_type(json)))
+}
+
+/// With the `model_type` that an architecture recognises, if it names none.
+fn read_thinkers_config(checkpoint: &Checkpoint) -> Result<Value> {
+    let mut json = checkpoint.optional_file("config.json")?.map_or(Ok(Value::Null), |path| read_json(&path))?;
+    let is_unnamed = model_type(&json).is_empty() && (json.is_null() || json.is_object());
+    match ENTRIES.iter().filter(|_| is_unnamed).find_map(|entry| (entry.recognise)(checkpoint, &json)) {
+        Some(name) => json["model_type"] = name.into(),
+        None if json.is_null() => return read_config(checkpoint, false),
+        None => {}
+    }
+    Ok(json)
 }
 
 fn read_config(checkpoint: &Checkpoint, is_optional: bool) -> Result<Value> {

@@ -1,17 +1,89 @@
 //! The parts that a model can play, and what goes in and out of each.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::batch::Model;
 use super::embeddings::Embeddings;
 use super::tokens::TokenBatch;
 use crate::compute::{Backend, KvShape};
+use crate::functions::Tools;
 use crate::media::{Framing, Pixels};
 
 /// Speech to words. Each utterance gives one transcript.
 pub trait Recogniser<B: Backend>: Model<B, Input = Utterance, Output = Transcript> {
     /// ISO 639 codes.
     fn languages(&self) -> &[String];
+
+    /// Whether it works through a turn as that is spoken, if it is given [`Utterance::is_unfinished`] parts of it.
+    fn streams(&self) -> bool {
+        false
+    }
+}
+
+/// Listens and speaks in one step. Each unit gives one frame, and a worker holds at most its batch of sequences.
+pub trait Duplex<B: Backend>: Model<B, Input = DuplexUnit, Output = DuplexFrame> {
+    fn voices(&self) -> Vec<Voice>;
+    /// How many functions a conversation may declare.
+    fn max_tools(&self) -> usize;
+    /// What each sequence takes of the device's memory, when its context is full.
+    fn sequence_bytes(&self) -> usize;
+}
+
+/// The next 80 ms of a conversation.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct DuplexUnit {
+    /// With the first unit, and no other.
+    pub opening: Option<Opening>,
+    /// [`Self::SAMPLES`] of them, at 16 kHz.
+    pub samples: Vec<f32>,
+    /// The model is to end its turn, and to drop any call that it is writing.
+    pub must_yield: bool,
+    /// It is not to begin a turn in this frame.
+    pub must_listen: bool,
+    /// Of its function calls.
+    pub results: Vec<String>,
+}
+
+impl DuplexUnit {
+    pub const SAMPLES: usize = 1280;
+    pub const PERIOD: Duration = Duration::from_millis(80);
+
+    pub fn silent(opening: Option<Opening>) -> Self {
+        Self { opening, samples: vec![0.0; Self::SAMPLES], ..Self::default() }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Opening {
+    pub instructions: String,
+    pub tools: Tools,
+    /// An index into the model's voices.
+    pub voice: usize,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct DuplexFrame {
+    pub turn: Turn,
+    pub text: String,
+    /// At the voice's sample rate. There is sound outside a turn too.
+    pub sound: Vec<f32>,
+    /// More of the caller's words, from a model that transcribes them.
+    pub heard: String,
+    /// Calls that it has just finished writing, or why they could not be read.
+    pub calls: Option<Result<WrittenCalls, String>>,
+}
+
+/// Each one's name, and the JSON of its arguments.
+pub type WrittenCalls = Vec<(String, String)>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Turn {
+    #[default]
+    Listening,
+    Speaking,
+    /// This frame is its turn's last.
+    Ending,
 }
 
 /// Mono sound at 16 kHz to what a thinker reads in its place.
@@ -94,6 +166,8 @@ pub struct Utterance {
     pub is_excerpt: bool,
     /// No detector has found speech in it yet, and any part that has none is to give no words.
     pub needs_vad: bool,
+    /// It will come again with more at its end, and only then is its transcript wanted.
+    pub is_unfinished: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

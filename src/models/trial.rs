@@ -55,7 +55,8 @@ pub fn hearing<B: Backend>(b: &mut B, size: Size, precision: Precision) -> Resul
             input.want_last();
             known += rows;
             network.decode(b, &input, &mut kv, &mut scratch);
-            logits(b, &scratch.logits, size)
+            sample(b, &scratch.logits);
+            if size == Size::Tiny { values(b, &scratch.logits) } else { Vec::new() }
         };
         size.choose(&[1, 3, 1, 1, 1, 1, 1, 1, 1, 1][..], &[6, 3, 1, 1]).iter().map(|&rows| decode(rows)).collect()
     }))
@@ -96,7 +97,6 @@ pub fn voice<B: Backend>(b: &mut B, size: Size) -> Result<Trial<B>> {
 
 pub struct Thinker<B: Backend> {
     pub llama: Llama<B>,
-    size: Size,
     kv: B::Kv,
     pages: Pages,
     sequences: Vec<PageTable>,
@@ -104,8 +104,6 @@ pub struct Thinker<B: Backend> {
 }
 
 impl<B: Backend> Thinker<B> {
-    const PAGES: usize = 8 * 16;
-
     pub fn new(b: &mut B, size: Size, precision: Precision) -> Result<Self> {
         let config = json!({
             "model_type": "llama", "tie_word_embeddings": true,
@@ -116,10 +114,11 @@ impl<B: Backend> Thinker<B> {
         Self::of(b, &config, size, precision)
     }
 
-    fn of(b: &mut B, config: &Value, size: Size, precision: Precision) -> Result<Self> {
+    pub(super) fn of(b: &mut B, config: &Value, size: Size, precision: Precision) -> Result<Self> {
         let llama = Llama::new(b, llama::Config::from_json(config)?, &Tensors::random(), precision)?;
-        let (kv, pages) = (b.kv(llama.kv_shape(), Self::PAGES), Pages::new(Self::PAGES));
-        Ok(Self { llama, size, kv, pages, sequences: Vec::new(), scratch: Default::default() })
+        let count = size.choose(8 * 16, 512);
+        let (kv, pages) = (b.kv(llama.kv_shape(), count), Pages::new(count));
+        Ok(Self { llama, kv, pages, sequences: Vec::new(), scratch: Default::default() })
     }
 
     /// Cuts every sequence back to this many tokens.
@@ -127,8 +126,8 @@ impl<B: Backend> Thinker<B> {
         self.sequences.iter_mut().for_each(|table| self.pages.truncate(table, tokens));
     }
 
-    /// Adds this many tokens to each of up to eight sequences, and chooses a token for each.
-    pub fn step(&mut self, b: &mut B, rows: &[usize]) -> Vec<f32> {
+    /// Adds this many tokens to each sequence, and chooses a token for each.
+    pub fn step(&mut self, b: &mut B, rows: &[usize]) {
         let mut step = TokenBatch::default();
         self.sequences.resize_with(self.sequences.len().max(rows.len()), PageTable::default);
         for (table, &rows) in self.sequences.iter_mut().zip(rows) {
@@ -139,7 +138,7 @@ impl<B: Backend> Thinker<B> {
             step.wanted.push(step.tokens.len() as u32 - 1);
         }
         self.llama.forward(b, &step, &mut self.kv, &mut self.scratch);
-        logits(b, &self.scratch.logits, self.size)
+        sample(b, &self.scratch.logits);
     }
 }
 
@@ -161,7 +160,11 @@ pub fn experts<B: Backend>(b: &mut B) -> Result<Trial<B>> {
 fn batches<B: Backend>(mut thinker: Thinker<B>) -> Trial<B> {
     Box::new(move |b| {
         thinker.rewind(0);
-        [&[35, 2][..], &[1, 1, 7], &[1, 1, 1], &[1, 1, 1], &[1]].map(|rows| thinker.step(b, rows)).into()
+        let step = |rows| {
+            thinker.step(b, rows);
+            values(b, &thinker.scratch.logits)
+        };
+        [&[35, 2][..], &[1, 1, 7], &[1, 1, 1], &[1, 1, 1], &[1]].map(step).into()
     })
 }
 
@@ -169,7 +172,6 @@ fn grow(pages: &mut Pages, table: &mut PageTable, tokens: usize) {
     pages.extend(table, tokens, |_, _| {}).expect("a trial has the pages that it needs");
 }
 
-fn logits<B: Backend>(b: &mut B, logits: &B::Tensor, size: Size) -> Vec<f32> {
+fn sample<B: Backend>(b: &mut B, logits: &B::Tensor) {
     b.sample(logits, std::iter::repeat(SamplingParams::default()), &mut Default::default());
-    if size == Size::Tiny { values(b, logits) } else { Vec::new() }
 }

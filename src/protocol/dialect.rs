@@ -39,6 +39,8 @@ pub struct ServerFacts {
     pub strict_packets: bool,
     pub can_reply: bool,
     pub can_see: bool,
+    /// Its model was trained to listen and speak at once.
+    pub is_duplex: bool,
 }
 
 impl Dialect {

@@ -42,6 +42,8 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 /// Takes the port at once, loads the models, and serves until it is told to stop.
 pub async fn serve(config: Config) -> anyhow::Result<()> {
     heap::limit_slack();
+    #[cfg(target_os = "linux")]
+    allow_all_descriptors();
     let (announce, phase) = watch::channel(Phase::Loading);
     let state = web::Data::new(State::new(&config, phase));
     let trimming = trimming::keep_heap_trimmed(state.clone());
@@ -101,6 +103,16 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// A session takes two, so the usual soft limit of 1,024 is too low for a GPU's callers.
+#[cfg(target_os = "linux")]
+fn allow_all_descriptors() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(cause) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::warn!("cannot raise the limit on open files: {cause}");
+    }
+}
+
 /// Where to listen, if it is safe to.
 fn addresses(config: &config::Server) -> anyhow::Result<Vec<SocketAddr>> {
     let config::Server { host, port, api_keys, allow_anonymous, tls_cert, .. } = config;
@@ -129,6 +141,7 @@ fn facts(config: &Config, engine: &Engine) -> Arc<ServerFacts> {
         strict_packets: config.session.strict_packets,
         can_reply: capabilities.thinker_model.is_some(),
         can_see: capabilities.max_pictures > 0,
+        is_duplex: capabilities.is_duplex(),
     })
 }
 

@@ -101,6 +101,7 @@ impl Session {
             match order {
                 Order::Submit(id, job) => handle.submit(id, job, ctx.address().recipient()),
                 Order::Hasten(id, urgency) => handle.hasten(id, urgency),
+                Order::Feed(id, unit) => handle.feed(id, unit),
                 Order::Cancel(id) => handle.cancel(id),
                 Order::Thumbnail(picture) => self.decode(picture, Picture::thumbnail, Dialogue::handle_thumbnail, ctx),
                 Order::Decode(picture, framing) => {

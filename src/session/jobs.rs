@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::engine::{Job, JobError, JobId, ModelError, Report, Urgency};
+use crate::engine::{DuplexUnit, Job, JobError, JobId, ModelError, Report, Urgency};
 use crate::media::{Framing, Picture};
 use crate::protocol::{Code, Error};
 
@@ -14,6 +14,7 @@ const RETRY: Duration = Duration::from_millis(50);
 pub enum Order {
     Submit(JobId, Job),
     Hasten(JobId, Urgency),
+    Feed(JobId, DuplexUnit),
     Cancel(JobId),
     /// Make a thumbnail. Decoding needs no device and cannot pause, so the session's actor sees to it.
     Thumbnail(Picture),
@@ -41,6 +42,7 @@ pub enum Owner {
     Speculator,
     Vision,
     Watch,
+    Duplex,
 }
 
 #[derive(Default)]
@@ -67,7 +69,7 @@ impl Jobs {
         id
     }
 
-    /// For work on the CPU pool, which is no job of the engine's.
+    /// For a stream's next unit, or for work on the CPU pool, which is no job of the engine's.
     pub fn order(&mut self, order: Order) {
         self.orders.push(order);
     }
@@ -113,9 +115,10 @@ impl Jobs {
                 (State::Refused(job, Some(now + RETRY)), None)
             }
             (Report::Accepted | Report::Refused(_), _) => (State::Running, None),
-            (report @ (Report::Text(_) | Report::Clause(_) | Report::Audio(_) | Report::Call(_)), _) => {
-                (State::Running, Some(report))
-            }
+            (
+                report @ (Report::Text(_) | Report::Clause(_) | Report::Audio(_) | Report::Call(_) | Report::Frame(_)),
+                _,
+            ) => (State::Running, Some(report)),
             (last, _) => return Some((owner, last)),
         };
         self.live.insert(id, (owner, state));

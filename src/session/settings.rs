@@ -57,6 +57,9 @@ fn check_tools(Settings { tools, .. }: &Settings, capabilities: &Capabilities) -
         let message = format!("tool_choice is {name:.80}, which is neither auto, none, required nor one of the tools");
         return Err(Error::new(Code::InvalidValue, message).at("tool_choice"));
     }
+    if let Some(most) = capabilities.duplex_tools.filter(|most| tools.offered().len() > *most) {
+        return Err(Error::new(Code::Unsupported, format!("this model takes at most {most} tools")).at("tools"));
+    }
     let checked = capabilities.grammars.as_ref().map_or(Ok(()), |grammars| grammars.check(&tools.declared));
     checked.map_err(|cause| Error::new(Code::InvalidValue, cause).at("tools"))
 }
@@ -73,7 +76,8 @@ fn within(name: &str, value: f64, least: f64, most: f64) -> Result<(), Error> {
 
 /// The server's voice that the client has named. One answers to its whole name, and to the speaker's name within it.
 pub fn named_voice(settings: &Settings, capabilities: &Capabilities) -> Option<usize> {
-    let wanted = settings.voice.as_ref()?;
+    // PersonaPlex's clients name a voice by its file.
+    let wanted = settings.voice.as_ref()?.trim_end_matches(".pt");
     let is = |name: &str| name.eq_ignore_ascii_case(wanted);
     let names = || capabilities.voices.iter().map(|voice| voice.name.as_str());
     let within = |mark: char| names().position(|name| name.split(mark).nth(1).is_some_and(is));

@@ -1,9 +1,10 @@
 // The driver's API, as far as Antiphon uses it. A stream's work waits until something synchronises, so that host
 // code which forgets to is caught. It is stricter than the real one: copies must be from and to pinned memory.
 //
-// STANDIN_DEVICES (1), STANDIN_CAPABILITY (90) and STANDIN_MEMORY_MB (4096) describe the machine. STANDIN_INIT is the
-// result of cuInit. While the file STANDIN_FAULT exists every kernel faults, and while STANDIN_FULL does no memory is
-// left. STANDIN_LOG gets a line for each allocation, launch, new graph and replay.
+// STANDIN_DEVICES (1), STANDIN_CAPABILITY (90), STANDIN_PROCESSORS (4), STANDIN_MEMORY_MB (4096) and STANDIN_VERSION
+// (12090) describe the machine. STANDIN_INIT is the result of cuInit. While the file STANDIN_FAULT exists every kernel
+// faults, and while STANDIN_FULL does no memory is left. STANDIN_LOG gets a line for each allocation, wait, launch, new
+// graph, early start, changed node, replay, and node of a replay, and in the bounds build for bank conflicts.
 
 #include <elf.h>
 #include <unistd.h>
@@ -33,9 +34,24 @@ enum Result {
 
 typedef std::vector<std::function<bool()>> Work;
 
+struct Node {
+    std::function<bool()> work;
+    const Kernel* kernel;
+    double blocks;
+    // It is ordered after the node before it.
+    bool follows;
+};
+
+struct Graph {
+    std::vector<Node> nodes;
+    // Of one that is ready to launch. It is changed through the nodes of this.
+    const Graph* source;
+};
+std::set<const Graph*> graphs;
+
 struct Device {
     size_t used = 0;
-    bool has_faulted = false;
+    bool has_faulted = false, is_sm_90 = false;
     std::string image;
     std::map<std::string, Kernel> functions;
 } devices[8];
@@ -107,6 +123,8 @@ struct Launch {
     Dim grid, block;
     unsigned shared;
     void** arguments;
+
+    double blocks() const { return 1.0 * grid.x * grid.y * grid.z; }
 };
 
 // Empty if a real GPU would refuse it, or if it is beyond this one.
@@ -121,9 +139,10 @@ std::function<bool()> prepare(const Launch& launch) {
         for (const void* pointer : pointers) {
             if (pointer && !is_here(pointer, 0)) return refuse(SUCCESS, (launch.kernel->name + " was given freed or foreign memory").c_str()), false;
         }
-        largest_rounded = 0;
+        largest_rounded = 0, conflicts = 0, is_sm_90 = current->is_sm_90;
         const bool ran = !is_set("STANDIN_FAULT") && run(*launch.kernel, body, launch.grid, launch.block.x, launch.shared);
         if (largest_rounded) log("rounded", launch.kernel->name, largest_rounded);
+        if (conflicts) log("conflicts", launch.kernel->name, conflicts);
         return ran;
     };
 }
@@ -145,7 +164,7 @@ int cuGetErrorName(int code, const char** name) {
 }
 
 int cuInit(unsigned) { return enrol_thread(), setting("STANDIN_INIT", setting("STANDIN_DEVICES", 1) ? SUCCESS : NO_DEVICE); }
-int cuDriverGetVersion(int* version) { return *version = 12090, SUCCESS; }
+int cuDriverGetVersion(int* version) { return *version = setting("STANDIN_VERSION", 12090), SUCCESS; }
 int cuDeviceGetCount(int* count) { return *count = setting("STANDIN_DEVICES", 1), SUCCESS; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, ordinal < setting("STANDIN_DEVICES", 1) ? SUCCESS : INVALID_DEVICE; }
 int cuDeviceGetName(char* name, int length, int) { return snprintf(name, length, "Stand-in (CPU emulation)"), SUCCESS; }
@@ -153,10 +172,11 @@ int cuDeviceGetName(char* name, int length, int) { return snprintf(name, length,
 int cuDeviceGetAttribute(int* value, int attribute, int) {
     enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76 };
     const int capability = setting("STANDIN_CAPABILITY", 90);
-    *value = attribute == MULTIPROCESSORS ? 4 : attribute == MAJOR ? capability / 10 : capability % 10;
+    *value = attribute == MULTIPROCESSORS ? setting("STANDIN_PROCESSORS", 4) : attribute == MAJOR ? capability / 10 : capability % 10;
     return attribute == MULTIPROCESSORS || attribute == MAJOR || attribute == MINOR ? SUCCESS : INVALID_VALUE;
 }
 
+int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = total_memory(), SUCCESS; }
 int cuDevicePrimaryCtxRetain(Device** context, int device) { return *context = &devices[device], SUCCESS; }
 int cuCtxSetCurrent(Device* context) { return enrol_thread(), current = context, SUCCESS; }
 int cuCtxGetStreamPriorityRange(int* least, int* greatest) { return *least = 0, *greatest = -5, SUCCESS; }
@@ -170,7 +190,7 @@ int cuModuleLoadData(Device** module, const char* image) {
         memcpy(&header, image, sizeof header);
         const int built = header.e_flags & 0xff, capability = setting("STANDIN_CAPABILITY", 90);
         if (built / 10 != capability / 10 || built > capability) return NO_BINARY_FOR_GPU;
-        size = header.e_shoff;
+        size = header.e_shoff, current->is_sm_90 = built == 90;
     } else if (!strstr(image, "\n.version 8.0\n") && strstr(image, "\n.version")) {
         return UNSUPPORTED_PTX_VERSION;
     }
@@ -185,8 +205,9 @@ int cuModuleGetFunction(Kernel** function, Device* module, const char* name) {
 }
 
 int cuFuncSetAttribute(Kernel* function, int attribute, int value) {
-    enum { MAX_DYNAMIC_SHARED = 8, LEAST_OF_ANY_GPU = 99 << 10 };
-    return function->max_shared = value, attribute == MAX_DYNAMIC_SHARED && value <= LEAST_OF_ANY_GPU ? SUCCESS : INVALID_VALUE;
+    enum { MAX_DYNAMIC_SHARED = 8, LEAST_OF_ANY_GPU = 99 << 10, OF_SM_90 = 227 << 10 };
+    const int most = setting("STANDIN_CAPABILITY", 90) == 90 ? OF_SM_90 : LEAST_OF_ANY_GPU;
+    return function->max_shared = value, attribute == MAX_DYNAMIC_SHARED && value <= most ? SUCCESS : INVALID_VALUE;
 }
 
 int cuMemGetInfo_v2(size_t* free, size_t* total) {
@@ -235,6 +256,11 @@ int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* strea
     return copy(to, from, bytes, stream, is_here(to, bytes) && is_here(from, bytes));
 }
 
+int cuMemsetD8Async(void* to, unsigned char value, size_t bytes, Stream* stream) {
+    ENTER;
+    return is_here(to, bytes) ? enqueue(stream, [=] { return memset(to, value, bytes), true; }) : refuse(INVALID_VALUE, "a fill past an allocation");
+}
+
 int cuStreamCreateWithPriority(Stream** stream, unsigned, int) {
     ENTER;
     return streams.insert(*stream = new Stream{current, {}}), SUCCESS;
@@ -242,7 +268,7 @@ int cuStreamCreateWithPriority(Stream** stream, unsigned, int) {
 
 int cuStreamSynchronize(Stream* stream) {
     ENTER;
-    return drain(*stream);
+    return log("wait", "-", 0), drain(*stream);
 }
 
 int cuStreamDestroy_v2(Stream* stream) {
@@ -253,35 +279,68 @@ int cuStreamDestroy_v2(Stream* stream) {
 int cuLaunchKernel(const Kernel* kernel, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y, unsigned threads_z,
                    unsigned shared, Stream* stream, void** arguments, void**) {
     ENTER;
-    const auto work = prepare({kernel, {x, y, z}, {threads, threads_y, threads_z}, shared, arguments});
-    return work ? log("launch", kernel->name, 0), enqueue(stream, work) : INVALID_VALUE;
+    const Launch launch{kernel, {x, y, z}, {threads, threads_y, threads_z}, shared, arguments};
+    const auto work = prepare(launch);
+    return work ? log("launch", kernel->name, launch.blocks()), enqueue(stream, work) : INVALID_VALUE;
 }
 
-int cuGraphCreate(Work** graph, unsigned) { return *graph = new Work, SUCCESS; }
-
-// Only a chain is understood, in which each node follows the last. A node is its number.
-int cuGraphAddKernelNode_v2(size_t* node, Work* graph, const size_t* after, size_t count, const Launch* launch) {
+int cuGraphCreate(Graph** graph, unsigned) {
     ENTER;
-    if (count != !graph->empty() || (count && *after != graph->size())) return refuse(INVALID_VALUE, "a node that could run out of order");
-    graph->push_back(prepare(*launch));
-    return *node = graph->size(), graph->back() ? SUCCESS : INVALID_VALUE;
+    return graphs.insert(*graph = new Graph{}), SUCCESS;
 }
 
-int cuGraphInstantiateWithFlags(Work** ready, const Work* graph, unsigned long long) {
+// Only a chain is understood, in which each node follows the last. A node is its number, from one.
+int cuGraphAddKernelNode_v2(size_t* node, Graph* graph, const size_t* after, size_t count, const Launch* launch) {
     ENTER;
-    return log("graph", "-", graph->size()), *ready = new Work(*graph), SUCCESS;
+    if (count > 1 || (count && *after != graph->nodes.size())) return refuse(INVALID_VALUE, "a graph that is not a chain");
+    graph->nodes.push_back({prepare(*launch), launch->kernel, launch->blocks(), count || graph->nodes.empty()});
+    return *node = graph->nodes.size(), graph->nodes.back().work ? SUCCESS : INVALID_VALUE;
 }
 
-int cuGraphLaunch(const Work* graph, Stream* stream) {
+// Only for programmatic edges, which order nothing unless the kernel itself waits. Just those for sm_90 do.
+int cuGraphAddDependencies_v2(Graph* graph, const size_t* from, const size_t* to, const unsigned char (*edges)[8], size_t count) {
     ENTER;
-    for (const auto& work : *graph) {
-        if (const Result result = enqueue(stream, work)) return result;
+    if (setting("STANDIN_VERSION", 12090) < 12030) return refuse(NOT_FOUND, "a call that this driver does not have");
+    for (size_t i = 0; i < count; i++) {
+        const bool is_programmatic = memcmp(edges[i], "\1\0\1\0\0\0\0\0", 8) == 0;
+        if (!is_programmatic || !current->is_sm_90 || to[i] != from[i] + 1 || graph->nodes.at(from[i]).follows) return refuse(INVALID_VALUE, "a bad edge");
+        graph->nodes[from[i]].follows = true;
     }
-    return log("replay", "-", graph->size()), SUCCESS;
+    return log("early", "-", count), SUCCESS;
 }
 
-int cuGraphDestroy(Work* graph) { return delete graph, SUCCESS; }
-int cuGraphExecDestroy(Work* graph) { return delete graph, SUCCESS; }
+int cuGraphInstantiateWithFlags(Graph** ready, const Graph* graph, unsigned long long) {
+    ENTER;
+    for (const Node& node : graph->nodes) {
+        if (!node.follows) return refuse(INVALID_VALUE, "a node that could run out of order");
+    }
+    return log("graph", "-", graph->nodes.size()), *ready = new Graph{graph->nodes, graph}, SUCCESS;
+}
+
+int cuGraphExecKernelNodeSetParams_v2(Graph* ready, size_t node, const Launch* launch) {
+    ENTER;
+    if (!graphs.count(ready->source)) return refuse(INVALID_VALUE, "a node of a graph that has been destroyed");
+    Node& own = ready->nodes.at(node - 1);
+    own = {prepare(*launch), launch->kernel, launch->blocks(), true};
+    return log("change", own.kernel->name, own.blocks), own.work ? SUCCESS : INVALID_VALUE;
+}
+
+int cuGraphLaunch(const Graph* graph, Stream* stream) {
+    ENTER;
+    log("replay", "-", graph->nodes.size());
+    for (const Node& node : graph->nodes) {
+        if (const Result result = enqueue(stream, node.work)) return result;
+        log("node", node.kernel->name, node.blocks);
+    }
+    return SUCCESS;
+}
+
+int cuGraphDestroy(Graph* graph) {
+    const std::lock_guard<std::mutex> guard(lock);
+    return graphs.erase(graph), delete graph, SUCCESS;
+}
+
+int cuGraphExecDestroy(Graph* graph) { return delete graph, SUCCESS; }
 
 }
 #pragma GCC visibility pop

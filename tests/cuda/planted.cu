@@ -1,6 +1,11 @@
-// Kernels with one bug each, which test the stand-in itself. Two blocks of 64 threads get 128 floats.
+// Kernels with one bug each, which test the stand-in itself. Two blocks of 64 threads get 128 floats, of which the
+// first is zero.
 
-#define PLANTED(name) KERNEL(64, 1) name(float* values)
+#define HASTY(name) KERNEL(64, 1) name(float* values)
+#define PLANTED(name)                                       \
+    DEVICE void name##_body(float* values);                 \
+    HASTY(name) { await_inputs(), name##_body(values); }    \
+    DEVICE void name##_body(float* values)
 
 typedef float Floats[64];
 
@@ -76,4 +81,38 @@ PLANTED(divergent_barrier) {
 
 PLANTED(misaligned_load) {
     if (blockIdx.x == 0 && threadIdx.x == 0) values[0] = reinterpret_cast<const float4*>(values + 1)->y;
+}
+
+HASTY(never_waits) { own(values) = 0.0f; }
+
+HASTY(write_before_the_wait) {
+    own(values) = 0.0f;
+    await_inputs();
+}
+
+// The block that comes last reads a value of the other's. The first float is their counter.
+DEVICE void exchange(float* values, bool writes_late) {
+    SHARED(int, answer);
+    if (threadIdx.x == 1 && !writes_late) own(values) = 1.0f;
+    const bool is_last = is_last_block(reinterpret_cast<unsigned*>(values), 2, answer);
+    if (threadIdx.x == 1 && writes_late) own(values) = 1.0f;
+    if (is_last && threadIdx.x == 2) own(values) = values[65 - blockIdx.x * 64];
+}
+
+PLANTED(sound_reduction) { exchange(values, false); }
+PLANTED(part_written_after_its_ticket) { exchange(values, true); }
+
+// Lanes that are two words apart meet in pairs: one further pass for each of the four warps.
+PLANTED(two_way_conflict) {
+    typedef float Wide[128];
+    SHARED(Wide, shared);
+    shared[2 * threadIdx.x] = own(values);
+}
+
+// Rows of 128 bytes with no swizzle: seven further passes for each of a warp's four matrices.
+PLANTED(unswizzled_matrices) {
+    typedef uint4 Rows[32][8];
+    SHARED(Rows, shared);
+    unsigned loaded[4];
+    load_matrices(loaded, shared[threadIdx.x % 32]);
 }

@@ -53,6 +53,7 @@ struct Fiber {
     Instruction instruction;
     std::vector<Copy> copies;
     unsigned groups;
+    bool has_awaited_inputs, has_unpublished;
 };
 
 Fiber fibers[MAX_THREADS];
@@ -63,7 +64,7 @@ const std::function<void()>* body;
 std::vector<unsigned> lanes;
 unsigned turn, launch_shared;
 char* shared;
-bool has_failed;
+bool has_failed, was_published, is_published;
 
 std::vector<unsigned> in_order(size_t count) {
     static const std::string order = getenv("STANDIN_ORDER") ? getenv("STANDIN_ORDER") : "shuffled";
@@ -85,7 +86,11 @@ inline void park(int place) {
 }
 
 void begin() {
+    forget_products();
     (*body)();
+    if (forget_products()) fail("a thread ended with a wgmma unfinished");
+    // The next kernel's own wait would then not cover those before this one.
+    if (!has_awaited_inputs()) fail("a thread ended without waiting for the kernel before");
     if (!fibers[threadIdx.x].copies.empty()) fail("a thread ended with a copy unfinished");
     park(DONE);
 }
@@ -102,6 +107,9 @@ int run_warp(unsigned warp) {
         turn = 0;
         threadIdx.x = 32 * warp + lanes[0];
         standin_switch(&scheduler, fibers[threadIdx.x].stack);
+#ifdef BOUNDS
+        conflicts += count_conflicts();
+#endif
         const auto differs = [&](const Fiber& lane) { return lane.place != own->place || (lane.place == AT_INSTRUCTION && lane.instruction != own->instruction); };
         if (!has_failed && std::any_of(own, own + 32, differs)) report("the lanes of a warp diverge at a barrier or a warp's instruction");
         if (has_failed) return DONE;
@@ -119,12 +127,13 @@ void run_block(unsigned threads) {
         fibers[thread].stack = top - 8;
         fibers[thread].copies.clear();
         fibers[thread].groups = 0;
+        fibers[thread].has_awaited_inputs = fibers[thread].has_unpublished = false;
     }
-    shared = nullptr;
+    shared = nullptr, is_published = true;
     clock.block = ++clock.now;
     for (int place = 0; place != DONE && !has_failed;) {
         clock.barrier = ++clock.now;
-        place = 0;
+        place = 0, was_published = is_published, is_published = true;
         for (unsigned warp : in_order(threads / 32)) {
             const int own = run_warp(warp);
             if (!has_failed && place && own != place) report("the warps of a block diverge at a barrier");
@@ -159,7 +168,15 @@ void fail(const char* format, ...) {
     abort();
 }
 
-void barrier(int line) { park(line); }
+void barrier(int line) {
+    is_published = is_published && !fibers[threadIdx.x].has_unpublished;
+    park(line);
+}
+
+void await_inputs() { fibers[threadIdx.x].has_awaited_inputs = true; }
+bool has_awaited_inputs() { return fibers[threadIdx.x].has_awaited_inputs; }
+void publish_shared() { fibers[threadIdx.x].has_unpublished = false; }
+bool is_shared_published() { return was_published; }
 
 void meet(Instruction instruction, void* own) {
     fibers[threadIdx.x].instruction = instruction;
@@ -177,8 +194,8 @@ void start_copy(void* to, const void* from, bool is_there) {
     if (!is_shared(to) || is_shared(from) || (reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % 16) {
         fail("cp.async that is not of 16 aligned bytes from global to shared memory");
     }
-    if (is_there) touch(from, 16, false);
-    touch(to, 16, true);
+    if (is_there) touch(from, 16, false, nullptr);
+    touch(to, 16, true, __builtin_return_address(0));
     memset(to, 0xff, 16);
     fibers[threadIdx.x].copies.push_back({to, is_there ? from : nullptr, fibers[threadIdx.x].groups});
 }
@@ -189,7 +206,8 @@ void await_copies(unsigned open) {
     Fiber& own = fibers[threadIdx.x];
     auto copy = own.copies.begin();
     for (; copy != own.copies.end() && copy->group + open < own.groups; copy++) {
-        touch(copy->to, 16, true);
+        touch(copy->to, 16, true, nullptr);
+        own.has_unpublished = true;
         copy->from ? memcpy(copy->to, copy->from, 16) : memset(copy->to, 0, 16);
     }
     own.copies.erase(own.copies.begin(), copy);

@@ -15,7 +15,14 @@ struct alignas(16) uint4 {
 struct alignas(16) float4 {
     float x, y, z, w;
 };
+struct alignas(8) uint2 {
+    unsigned x, y;
+};
+struct alignas(8) float2 {
+    float x, y;
+};
 
+#define HAS_WGMMA 1
 #define KERNEL(threads, blocks) static void
 #define DEVICE static inline
 #define SHARED(Type, name) Type& name = *static_cast<Type*>(standin::shared_memory(sizeof(Type), false))
@@ -26,6 +33,8 @@ struct alignas(16) float4 {
 #define __sinf sinf
 
 DEVICE int min(int a, int b) { return a < b ? a : b; }
+DEVICE int max(int a, int b) { return a > b ? a : b; }
+DEVICE int atomicAdd(int* to, int amount) { return standin::add_atomically(to, amount); }
 DEVICE float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 DEVICE float __fdividef(float a, float b) { return a / b; }
 DEVICE unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
@@ -44,12 +53,27 @@ DEVICE float __shfl_xor_sync(unsigned mask, float value, int gap) {
     return operands.result;
 }
 
+DEVICE unsigned __reduce_max_sync(unsigned mask, unsigned value) {
+    if (mask != ~0u) standin::fail("a reduction among part of a warp");
+    standin::meet(standin::largest, &value);
+    return value;
+}
+
+using standin::await_inputs, standin::take_ticket, standin::shared_address;
+DEVICE void prefetch(const void*) {}
+
 DEVICE float from_half(half value) { return _cvtsh_ss(value); }
 
 DEVICE unsigned round_pair(float low, float high) {
     const float size = fmaxf(fabsf(low), fabsf(high));
     if (size > standin::largest_rounded) standin::largest_rounded = size;
     return _mm_cvtsi128_si32(_mm_cvtps_ph(_mm_set_ps(0, 0, high, low), _MM_FROUND_TO_NEAREST_INT));
+}
+
+// To the nearest, and ties to even.
+DEVICE unsigned round_pair_bf16(float low, float high) {
+    const auto narrow = [](float value) { return std::isnan(value) ? 0x7fff : (__float_as_uint(value) + 0x7fff + (__float_as_uint(value) >> 16 & 1)) >> 16; };
+    return narrow(low) | narrow(high) << 16;
 }
 
 DEVICE unsigned offset_and_scale(unsigned a, unsigned b, unsigned c) {
@@ -66,6 +90,16 @@ DEVICE uint4 load_once(const uint4* from) {
     return *from;
 }
 
+template <typename T>
+DEVICE T load_whole(const T* from) {
+    T value;
+    standin::move(&value, from, sizeof value);
+    return value;
+}
+
+template <typename T>
+DEVICE void store_whole(T* to, const T& value) { standin::move(to, &value, sizeof value); }
+
 DEVICE void multiply(standin::Instruction instruction, float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
     standin::Product operands{{a[0], a[1], a[2], a[3]}, {b0, b1}, {c[0], c[1], c[2], c[3]}};
     standin::meet(instruction, &operands);
@@ -73,13 +107,13 @@ DEVICE void multiply(standin::Instruction instruction, float (&c)[4], const unsi
 }
 
 DEVICE void mma_half(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) { multiply(standin::multiply_halves, c, a, b0, b1); }
+DEVICE void mma_bf16(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) { multiply(standin::multiply_bf16, c, a, b0, b1); }
 DEVICE void mma_tf32(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) { multiply(standin::multiply_tf32, c, a, b0, b1); }
 
 DEVICE void spread(standin::Instruction instruction, unsigned (&to)[4], const uint4* row) {
     if (!standin::is_shared(row) || reinterpret_cast<uintptr_t>(row) % 16) standin::fail("ldmatrix of a row that is not 16 aligned bytes of shared memory");
-    standin::touch(row, 16, false);
     standin::Matrices operands;
-    memcpy(operands.row, row, 16);
+    standin::move(operands.row, row, 16);
     standin::meet(instruction, &operands);
     for (int i = 0; i < 4; i++) to[i] = operands.result[i];
 }
@@ -91,6 +125,13 @@ DEVICE void copy_async(uint4* to, const void* from, bool is_there = true) { stan
 using standin::end_copy_group;
 template <int OPEN>
 DEVICE void await_copies() { standin::await_copies(OPEN); }
+
+using standin::publish_shared, standin::end_product_group;
+DEVICE void begin_products(float (&)[16][4]) { standin::begin_products(); }
+template <bool IS_BF16>
+DEVICE void start_product(float (&c)[16][4], const unsigned (&a)[4], unsigned long long b) { standin::start_product(c, a, b, IS_BF16); }
+template <int OPEN>
+DEVICE void await_products(float (&)[16][4]) { standin::await_products(OPEN); }
 
 template <typename... Parameters>
 static bool enrol(const char* name, void (*kernel)(Parameters...), unsigned max_threads) {

@@ -3,6 +3,7 @@
 
 #include <immintrin.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "standin.h"
@@ -22,6 +23,19 @@ void multiply(void* const* lanes, const float (&a)[16][DEPTH], const float (&b)[
     for (int lane = 0; lane < 32; lane++) {
         for (int i = 0; i < 4; i++) static_cast<Product*>(lanes[lane])->c[i] += c[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
     }
+}
+
+template <bool IS_BF16>
+void multiply_narrow(void* const* lanes) {
+    float a[16][16], b[16][8];
+    for (int lane = 0; lane < 32; lane++) {
+        const Product& own = *static_cast<Product*>(lanes[lane]);
+        const int g = lane / 4, t = lane % 4;
+        const __m256 left = widen(own.a, IS_BF16), right = widen(own.b, IS_BF16);
+        for (int i = 0; i < 8; i++) a[g + i / 2 % 2 * 8][2 * t + i % 2 + i / 4 * 8] = left[i];
+        for (int i = 0; i < 4; i++) b[2 * t + i % 2 + i / 2 * 8][g] = right[i];
+    }
+    multiply(lanes, a, b);
 }
 
 template <bool TRANSPOSED>
@@ -49,18 +63,14 @@ void shuffle(void* const* lanes) {
 // The only one of these that orders accesses to memory.
 void sync_warp(void* const*) { clock.warps[threadIdx.x / 32] = ++clock.now; }
 
-void multiply_halves(void* const* lanes) {
-    float a[16][16], b[16][8];
-    for (int lane = 0; lane < 32; lane++) {
-        const Product& own = *static_cast<Product*>(lanes[lane]);
-        const int g = lane / 4, t = lane % 4;
-        const __m256 left = _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(own.a)));
-        const __m128 right = _mm_cvtph_ps(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(own.b)));
-        for (int i = 0; i < 8; i++) a[g + i / 2 % 2 * 8][2 * t + i % 2 + i / 4 * 8] = left[i];
-        for (int i = 0; i < 4; i++) b[2 * t + i % 2 + i / 2 * 8][g] = right[i];
-    }
-    multiply(lanes, a, b);
+void largest(void* const* lanes) {
+    unsigned top = 0;
+    for (int lane = 0; lane < 32; lane++) top = std::max(top, *static_cast<unsigned*>(lanes[lane]));
+    for (int lane = 0; lane < 32; lane++) *static_cast<unsigned*>(lanes[lane]) = top;
 }
+
+void multiply_halves(void* const* lanes) { multiply_narrow<false>(lanes); }
+void multiply_bf16(void* const* lanes) { multiply_narrow<true>(lanes); }
 
 void multiply_tf32(void* const* lanes) {
     const auto value = [](unsigned bits) { return __builtin_bit_cast(float, bits & ~0x1fffu); };

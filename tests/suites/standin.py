@@ -31,7 +31,7 @@ def kernels():
 
 def build(name):
     """Gives the folder that holds its libcuda.so."""
-    planted = re.findall(r"^PLANTED\((\w+)\)", (SOURCES / "planted.cu").read_text(), re.MULTILINE)
+    planted = re.findall(r"^(?:PLANTED|HASTY)\((\w+)\)", (SOURCES / "planted.cu").read_text(), re.MULTILINE)
     entries = kernels() | dict.fromkeys(planted, 64)
     unit = "".join(f'#include "{file}"\n' for file in ["twins.h", "all.cu", "planted.cu"])
     unit += "".join(

@@ -9,6 +9,7 @@ import re
 import signal
 import subprocess
 import sys
+import tomllib
 from collections import Counter, defaultdict
 
 import numpy as np
@@ -33,7 +34,7 @@ def logged(log, what):
 def test_the_embedded_kernels_are_what_the_sources_compile_to_with_no_spills():
     built = subprocess.run([sys.executable, ROOT / "kernels/build.py", "--check"], capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
-    assert re.findall(r"(sm_\d+).cubin: no spills", built.stdout) == ["sm_80", "sm_89", "sm_90"]
+    assert re.findall(r"(sm_\d+).cubin: no spills", built.stdout) == ["sm_80", "sm_90"]
     assert BINARY.stat().st_size < 50e6
 
 
@@ -42,12 +43,36 @@ def test_every_operation_and_architecture_matches_the_reference(build, tmp_path)
     log = tmp_path / "log"
     # With nowhere to download from, and nothing in the cache.
     environment = driver(build, log=log) | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
-    doctor = run(environment, "doctor", "--device", "cuda", *(["--time", "tiny"] if build == "plain" else []))
+    doctor = run(environment, "doctor", "--device", "cuda")
     assert doctor.returncode == 0 and "All checks passed" in doctor.stdout, doctor.stdout + doctor.stderr
-    assert (build == "plain") == ("a decode step" in doctor.stdout)
     if not IS_REAL:
-        unused = set(standin.kernels()) - {kernel for _, kernel, _ in logged(log, "launch")}
-        assert unused == (set() if build == "plain" else {"probe_peak"}) and logged(log, "replay")
+        used = {kernel for _, kernel, _ in logged(log, "launch") + logged(log, "node")}
+        assert set(standin.kernels()) - used == {"probe_peak"} and logged(log, "early") and logged(log, "change")
+        # Only the bounds build counts them. No product or attention has any, in its main loop or outside it.
+        conflicted = {kernel for _, kernel, _ in logged(log, "conflicts")}
+        assert conflicted == ({"probe_wrappers", "route_rows"} if build == "bounds" else set())
+
+
+@pytest.mark.parametrize("card", [{"capability": 80}, {"capability": 120}, {"version": 12020}])
+def test_other_cards_and_older_drivers_have_graphs_that_start_no_kernel_early(card, tmp_path):
+    log = tmp_path / "log"
+    assert standin.unit_tests("a_decode_step_is_one_graph", standin.environment(log=log, **card)) == 1
+    has_wgmma = any(kernel.startswith("wgmma") for _, kernel, _ in logged(log, "node"))
+    assert logged(log, "replay") and not logged(log, "early") and has_wgmma == ("version" in card)
+
+
+def test_the_default_thinkers_decode_step_is_one_graph_whose_every_gemv_fills_an_h100(tmp_path):
+    log, config = tmp_path / "log", tmp_path / "config.toml"
+    config.write_text('compute.device = "cuda"\nthinker.cache_tokens = 4096')
+    flags = ["--config", config, "--prompt", "1", "--reply", "2", "--rounds", "1"]
+    done = run(standin.environment(processors=132, log=log), "bench", "thinker", *flags)
+    assert done.returncode == 0, done.stderr
+    steps = [step.splitlines() for step in log.read_text().split("wait 0 - 0\n") if "replay" in step]
+    last = Counter(line.split()[0] for line in steps[-1])
+    # Five for each layer. The others embed, take the last rows, make the logits, upload the rules and sample.
+    assert (last["replay"], last["node"], last["launch"]) == (1, 5 * 32 + 5, 0)
+    blocks = [int(line.split()[3]) for line in steps[-1] if line.startswith("node 0 gemv")]
+    assert len(blocks) == 4 * 32 + 1 and min(blocks) >= 132
 
 
 @pytest.mark.parametrize(
@@ -67,6 +92,10 @@ def test_every_operation_and_architecture_matches_the_reference(build, tmp_path)
         ("unwritten_shared", "race", "never written"),
         ("sum_across_blocks", "race", "a race with a write to global"),
         ("divergent_barrier", "plain", "diverge"),
+        ("never_waits", "plain", "without waiting"),
+        ("write_before_the_wait", "race", "a race with the kernel before"),
+        ("sound_reduction", "race", r"^0\.0 1\.0 [12]\.0 3\.0"),
+        ("part_written_after_its_ticket", "race", "a race with a write to global"),
     ],
 )
 def test_each_build_catches_its_kind_of_planted_bug(kernel, build, symptom):
@@ -77,6 +106,59 @@ def test_each_build_catches_its_kind_of_planted_bug(kernel, build, symptom):
         assert re.search(symptom, result.stdout + result.stderr), result.stdout + result.stderr
     else:
         assert list(map(float, result.stdout.split())) == [*range(63, -1, -1), *range(127, 63, -1)]
+
+
+@pytest.mark.parametrize(("kernel", "count"), [("sound", 0), ("two_way_conflict", 4), ("unswizzled_matrices", 112)])
+def test_the_bounds_build_counts_bank_conflicts(kernel, count, tmp_path):
+    environment = standin.environment("bounds", log=tmp_path / "log")
+    subprocess.run([sys.executable, standin.__file__, kernel], check=True, capture_output=True, env=environment)
+    assert sum(amount for _, _, amount in logged(tmp_path / "log", "conflicts")) == count
+
+
+def test_a_stub_on_the_library_path_does_not_hide_the_driver(tmp_path):
+    # Like the toolkit's, it has the driver's own name inside it.
+    compiler = ["g++", "-shared", "-xc++", "-", "-Wl,-soname,libcuda.so.1", "-o", tmp_path / "libcuda.so"]
+    subprocess.run(compiler, input=b'extern "C" int cuInit(unsigned) { return 34; }', check=True)
+    # An installed driver may have no other name.
+    (tmp_path / "driver").mkdir()
+    (tmp_path / "driver/libcuda.so.1").symlink_to(standin.build("plain") / "libcuda.so")
+    environment = standin.environment(memory_mb=8) | {"LD_LIBRARY_PATH": f"{tmp_path}:{tmp_path / 'driver'}"}
+    served = run(environment, "serve", "--port", "0", "--config", ROOT / "configs/tiny.toml")
+    assert served.stderr.count("computing on") == 1 and "computing on cuda:0, Stand-in" in served.stderr
+    doctor = run(environment, "doctor", "--device", "cuda:1")
+    assert doctor.stdout.count("Antiphon") == 1 and "the driver finds 1" in doctor.stderr
+
+
+def test_the_defaults_follow_the_card_and_what_a_config_sets_stays(tmp_path):
+    def settings(*flags):
+        printed = tomllib.loads(run(standin.environment(processors=132, memory_mb=81_000), "config", *flags).stdout)
+        return printed["thinker"]["batch"], printed["thinker"]["prefill_chunk"], printed["server"]["max_sessions"]
+
+    (tmp_path / "own.toml").write_text("thinker.batch = 16")
+    assert settings() == (512, 1024, 2048) and settings("--device", "cpu") == (16, 64, 256)
+    assert settings("--config", tmp_path / "own.toml") == (16, 1024, 2048)
+
+
+@pytest.mark.parametrize("weights", ["bf16", "true-f32"])
+@pytest.mark.slow
+def test_a_thinker_in_bf16_or_true_f32_answers_as_on_the_cpu(weights, start_server, call, tmp_path, monkeypatch):
+    monkeypatch.setattr("caller.PATIENCE", 600)
+    settings = f"""
+        compute.weights = "{weights}"
+        session.instructions = ""
+        hearing = {{model = "openai/whisper-tiny", min_window_s = 1}}
+        talker.enabled = false
+        thinker = {{model = "HuggingFaceTB/SmolLM2-135M-Instruct", cache_tokens = 4096}}
+    """
+
+    def answer(device, **options):
+        caller = call(start_server(settings, "--device", device, **options))
+        return text_of(caller.ask("What is the capital of France?", output_modalities=["text"], max_output_tokens=7))
+
+    assert "Paris" in (expected := answer("cpu")) and answer("cuda", env=driver(log=tmp_path / "log")) == expected
+    if not IS_REAL:
+        formats = {kernel.split("_")[1] for _, kernel, _ in logged(tmp_path / "log", "node") if kernel[:3] == "gem"}
+        assert formats == {"f32"} if weights == "true-f32" else "bf16" in formats
 
 
 @pytest.mark.parametrize(
@@ -133,13 +215,19 @@ def test_a_server_that_is_stopped_while_it_loads_exits_cleanly(stop):
 
 
 def test_real_weights_in_f16_stay_in_range_and_agree_with_f32(tmp_path):
-    assert standin.unit_tests("on_cuda", driver(log=tmp_path / "log")) == 4
+    assert standin.unit_tests("models::on_cuda", driver(log=tmp_path / "log")) == 6
     if not IS_REAL:
         largest = defaultdict(float)
         for _, kernel, size in logged(tmp_path / "log", "rounded"):
             largest[kernel] = max(largest[kernel], size)
         print("the largest value that each kernel rounded to f16:", dict(largest))
-        assert {"stage_rows", "store_kv_64", "flash_64"} <= set(largest) and max(largest.values()) < LARGEST_HALF / 2
+        assert {"stage_rows", "store_kv", "flash_64", "decode_64", "gemv_f16_8x64"} <= set(largest) and max(
+            largest.values()
+        ) < LARGEST_HALF / 2
+
+
+def test_graphs_uploads_and_loading_are_right_at_their_limits():
+    assert standin.unit_tests("compute::cuda::tests", driver()) == 6
 
 
 def test_eight_utterances_take_parakeet_the_launches_of_one():

@@ -37,8 +37,6 @@ def bench(*arguments):
         "each_encoders_batch_on_a_gpu",
         "a_batch_of_replies_on_a_gpu",
         "the_thinker_batches_on_a_gpu",
-        "a_step_that_copies_much",
-        "more_graphs_than_fit",
     ],
 )
 def test_on_a_gpu_a_batch_equals_its_members_and_takes_the_launches_and_waits_of_one(name):

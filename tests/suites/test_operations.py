@@ -2,6 +2,8 @@
 
 import base64
 import os
+import re
+import resource
 import shutil
 import signal
 import subprocess
@@ -26,13 +28,21 @@ def test_config_prints_what_serve_would_run_with_and_suggests_a_key(tmp_path):
     def config(*flags, **environment):
         return subprocess.run([BINARY, "config", *flags], capture_output=True, text=True, env=os.environ | environment)
 
-    assert tomllib.loads(config().stdout) == tomllib.loads((ROOT / "configs/default.toml").read_text())
+    # Those that follow the device stand behind a mark, with a CPU's values.
+    defaults = re.sub(r"(?m)^# (\w+ = )", r"\1", (ROOT / "configs/default.toml").read_text())
+    assert tomllib.loads(config(CUDA_VISIBLE_DEVICES="").stdout) == tomllib.loads(defaults)
     printed = config("--config", ROOT / "configs/tiny.toml", "--port", "9", ANTIPHON_API_KEYS="sesame" * 3).stdout
     server = tomllib.loads(printed)["server"]
     assert (server["port"], server["max_talking"], server["api_keys"]) == (9, 64, ["(hidden)"])
     (tmp_path / "typo.toml").write_text("[server]\nmax_sesions = 1")
     refused = config("--config", tmp_path / "typo.toml")
     assert refused.returncode == 1 and refused.stderr.endswith("did you mean `max_sessions`?\n")
+
+
+def test_the_server_takes_all_the_file_descriptors_that_it_may_have(start_server):
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    server = start_server(BLIND, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard)))
+    assert resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE) == (hard, hard)
 
 
 def test_depth_pixels_items_and_the_rate_of_events_are_limited_as_configured(start_server, call):

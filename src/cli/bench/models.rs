@@ -1,16 +1,20 @@
-//! `antiphon bench thinker`, `hearing`, `streams` and `speech`: one model's speed on this machine, with no server.
+//! `antiphon bench thinker`, `hearing`, `streams`, `speech`, `duplex` and `codec`: one model's speed on this machine, with no server.
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use crate::bench::Spread;
 use crate::config::Config;
-use crate::engine::{Delivery, Engine, Job, ThinkerTrial, Utterance, time_job, time_streams};
-use crate::media::{MODEL_RATE, read_audio};
+use crate::engine::{
+    CodecTrial, Delivery, DuplexUnit, Engine, Job, Machine, Opening, ThinkerTrial, Utterance, time_conversations,
+    time_job, time_streams,
+};
+use crate::media::{MODEL_RATE, read_audio, wav_bytes};
+use crate::models::mimi;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -23,7 +27,7 @@ pub enum Command {
         #[arg(long, default_value = "64")]
         reply: NonZeroUsize,
         /// Sequences to decode at once
-        #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256))]
+        #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=512))]
         batch: u16,
         #[command(flatten)]
         trial: Trial,
@@ -51,6 +55,33 @@ pub enum Command {
         #[command(flatten)]
         trial: Trial,
     },
+    /// Whether this machine keeps up with conversations with a full-duplex model, which each hear a recording
+    Duplex {
+        file: PathBuf,
+        /// Conversations at once
+        #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=4096))]
+        sessions: u32,
+        /// How long each lasts
+        #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=3600))]
+        seconds: u32,
+        #[command(flatten)]
+        trial: Trial,
+    },
+    /// How fast Mimi streams a recording to its codes and back on this machine
+    Codec {
+        file: PathBuf,
+        /// Streams at once
+        #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=512))]
+        streams: u16,
+        /// A hub id or folder with the published Mimi as its model.safetensors
+        #[arg(long, default_value = "kyutai/mimi")]
+        model: String,
+        /// Write what comes back to this WAV file
+        #[arg(long, value_name = "FILE")]
+        output: Option<PathBuf>,
+        #[command(flatten)]
+        trial: Trial,
+    },
 }
 
 #[derive(clap::Args)]
@@ -73,8 +104,11 @@ pub async fn run(command: Command) -> Result<()> {
     let (Command::Thinker { trial, .. }
     | Command::Hearing { trial, .. }
     | Command::Streams { trial, .. }
+    | Command::Duplex { trial, .. }
+    | Command::Codec { trial, .. }
     | Command::Speech { trial, .. }) = &command;
     let (mut config, rounds, as_json) = (Config::load(trial.config.as_deref())?, trial.rounds.get(), trial.json);
+    Machine::suit(&mut config);
     config.sight.enabled = false;
     config.compute.random_weights |= trial.random_weights;
     let is_random = config.compute.random_weights;
@@ -106,6 +140,36 @@ pub async fn run(command: Command) -> Result<()> {
                 json!({"unit_ms": usual, "units": took.len(), "late_units": late}),
                 format!("a unit is transcribed in {usual:.0} ms, and {late} of {} were late", took.len()),
             )
+        }
+        Command::Duplex { file, sessions, seconds, .. } => {
+            let (sound, count) = (read_audio(&file, MODEL_RATE)?, sessions as usize);
+            ensure!(!sound.is_empty(), "{} holds no sound", file.display());
+            (config.server.max_sessions, config.server.max_talking) = (count, count);
+            config.thinker.batch = NonZeroUsize::try_from(count)?;
+            let (engine, frames) = (Engine::start(&config)?, (seconds * 25).div_ceil(2));
+            ensure!(engine.capabilities().is_duplex(), "thinker.model is not a full-duplex model");
+            let opening = Opening { instructions: config.session.instructions, ..Opening::default() };
+            let took = time_conversations(&engine, &opening, &sound, [sessions, frames]).await?;
+            let (late, usual) =
+                (took.iter().filter(|own| **own > DuplexUnit::PERIOD).count(), median(took.iter().copied().map(ms)));
+            let slowest = took.iter().copied().map(ms).fold(0.0, f64::max);
+            (
+                json!({"frame_ms": usual, "slowest_frame_ms": slowest, "frames": took.len(), "late_frames": late}),
+                format!(
+                    "a frame takes {usual:.1} ms, the slowest took {slowest:.1}, and {late} of {} were late",
+                    took.len()
+                ),
+            )
+        }
+        Command::Codec { file, streams, model, output, .. } => {
+            let trial = CodecTrial { model, samples: read_audio(&file, mimi::RATE)?, streams: streams.into(), rounds };
+            let (took, sound) = trial.run(&config)?;
+            if let Some(path) = output {
+                std::fs::write(&path, wav_bytes(&sound, mimi::RATE))
+                    .with_context(|| format!("cannot write {}", path.display()))?;
+            }
+            let usual = median(took.into_iter().map(ms));
+            (json!({"frame_ms": usual}), format!("80 ms of every stream go both ways in {usual:.1} ms"))
         }
         Command::Speech { text, .. } => {
             let engine = Engine::start(&config)?;

@@ -99,6 +99,13 @@ fn tanh<S: Simd>(s: S, x: S::V) -> S::V {
     s.sub(times_sigmoid(s, s.splat(2.0), s.add(x, x)), s.splat(1.0))
 }
 
+/// `numerator` times the normal distribution at `x`, as that is approximated with `tanh`.
+#[inline(always)]
+fn times_gelu_gate<S: Simd>(s: S, numerator: S::V, x: S::V) -> S::V {
+    let (linear, cubic) = (s.splat(1.595_769), s.splat(0.071_354_816));
+    times_sigmoid(s, numerator, s.mul(x, s.fma(s.mul(x, x), cubic, linear)))
+}
+
 /// With the normal tail of Abramowitz and Stegun 26.2.17, which is within 7.5e-8.
 #[inline(always)]
 fn gelu<S: Simd>(s: S, x: S::V) -> S::V {
@@ -116,15 +123,23 @@ pub fn activate<S: Simd>(s: S, activation: Activation, a: S::V, b: S::V) -> S::V
         Activation::None => a,
         Activation::Relu => s.max(a, s.splat(0.0)),
         Activation::Gelu => gelu(s, a),
-        Activation::GeluTanh => {
-            let (linear, cubic) = (s.splat(1.595_769), s.splat(0.071_354_816));
-            times_sigmoid(s, a, s.mul(a, s.fma(s.mul(a, a), cubic, linear)))
-        }
+        Activation::GeluTanh => times_gelu_gate(s, a, a),
+        Activation::GeGlu => times_gelu_gate(s, s.mul(a, b), a),
+        Activation::Relu2 => s.mul(a, s.max(a, s.splat(0.0))),
+        Activation::Elu => s.max(a, s.sub(exp(s, s.min(a, s.splat(0.0))), s.splat(1.0))),
         Activation::Tanh => tanh(s, a),
         Activation::Silu => times_sigmoid(s, a, a),
         Activation::Glu => times_sigmoid(s, a, b),
         Activation::SwiGlu => times_sigmoid(s, s.mul(a, b), a),
         Activation::TanhSigmoid => times_sigmoid(s, tanh(s, a), b),
+    }
+}
+
+#[inline(always)]
+pub fn activate_all<S: Simd>(s: S, activation: Activation, x: &[f32], out: &mut [f32]) {
+    for (x, out) in x.chunks(LANES).zip(out.chunks_mut(LANES)) {
+        let x = load_or(s, x, 0.0);
+        store_into(s, activate(s, activation, x, x), out);
     }
 }
 

@@ -78,7 +78,7 @@ impl Matrix {
                 });
                 Panels::Int8(blocks)
             }
-            Precision::Int16 | Precision::F32 if weights.outputs() == 1 => {
+            _ if weights.outputs() == 1 => {
                 let mut vectors = arena.allocate::<[f32; LANES]>(taps * inputs.div_ceil(LANES));
                 for (padded, tap) in vectors.chunks_mut(inputs.div_ceil(LANES)).zip(weights.values.chunks(inputs)) {
                     padded.as_flattened_mut()[..inputs].copy_from_slice(tap);
@@ -100,7 +100,7 @@ impl Matrix {
                 });
                 Panels::Int16(pairs, steps)
             }
-            Precision::F32 => {
+            Precision::F32 | Precision::Bf16 | Precision::TrueF32 => {
                 let len = taps * inputs * PANEL;
                 let mut values = arena.allocate::<f32>(count * len);
                 let parts = Disjoint::new(&mut values);

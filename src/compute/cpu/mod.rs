@@ -16,6 +16,7 @@ mod pool;
 mod probes;
 mod relative;
 mod room;
+mod scan;
 mod simd;
 mod staged;
 mod stored;
@@ -189,6 +190,28 @@ impl Backend for Cpu {
         depthwise::depthwise((self.isa, &mut self.pool), x, filters, taps, out);
     }
 
+    fn scan(
+        &mut self,
+        [x, gates]: [&HostTensor; 2],
+        scan: &Scan<HostTensor>,
+        spans: &[CarrySpan],
+        states: &mut HostTensor,
+        out: &mut HostTensor,
+    ) {
+        scan::scan((self.isa, &mut self.pool), [x, gates], scan, spans, states, out);
+    }
+
+    fn activate(&mut self, x: &HostTensor, activation: Activation, out: &mut HostTensor) {
+        out.resize(x.rows(), x.cols());
+        let (isa, tasks, out) = (self.isa, (x.len() / 8192).clamp(1, self.pool.threads()), Disjoint::new(out));
+        self.pool.run(tasks, &|task, _| {
+            let own = share(x.len(), tasks, task);
+            // SAFETY: each task has its own values.
+            let out = unsafe { out.part(own.start, own.len()) };
+            dispatch!(isa, s => math::activate_all(s, activation, &x[own], out));
+        });
+    }
+
     fn lstm_cell(&mut self, gates: &HostTensor, cell: &mut HostTensor, hidden: &mut HostTensor) {
         assert_eq!((gates.rows(), gates.cols()), (cell.rows(), 4 * cell.cols()));
         hidden.resize(cell.rows(), cell.cols());
@@ -291,6 +314,10 @@ impl Backend for Cpu {
             |row| dispatch!(self.isa, s => math::log_sum_exp(s, row)),
             |token| rows.push(first_row + token),
         );
+    }
+
+    fn replace_where(&mut self, keys: &Vec<u32>, key: u32, with: u32, rows: &mut Vec<u32>) {
+        scalar::replace_where(keys, key, with, rows);
     }
 
     fn read_samples(&mut self, sampler: &HostSampler, out: &mut Samples) {

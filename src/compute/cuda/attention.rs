@@ -2,14 +2,19 @@
 
 use super::launch::{Argument, Grid, arguments};
 use super::memory::Buffer;
-use super::stream::Stream;
-use super::{Cuda, Tensor, rung};
-use crate::compute::{Attention, KvShape, Layout, PAGE_TOKENS};
+use super::stream::{COUNTERS, Stream};
+use super::tensor::{Tensor, rung};
+use crate::compute::{Attention, HeadPreparation, KvShape, Layout, PAGE_TOKENS};
 
 const MAX_HEAD_DIM: usize = 128;
-/// With more queries than this in a sequence, the tensor cores pay.
+/// With more queries than this in a sequence, it pays for them to share each page.
 const FEW_QUERIES: usize = 4;
-const MAX_SPLITS: usize = 32;
+/// But so few rows in all would leave most of the GPU idle, unless their keys are split among blocks.
+const FEW_ROWS: usize = 32;
+const MAX_SPLITS: usize = 16;
+/// As `kernels/decode.cu` has them.
+const DECODE_WARPS: usize = 4;
+const BUNDLE: usize = 16;
 
 /// In f16: by page, layer, head, keys or values, token and dimension.
 pub struct Kv {
@@ -18,12 +23,8 @@ pub struct Kv {
     pages: usize,
 }
 
-fn padded_dim(shape: KvShape) -> usize {
-    shape.head_dim.next_multiple_of(64)
-}
-
 pub(super) fn page_bytes(shape: KvShape) -> usize {
-    shape.layers * shape.heads * 2 * PAGE_TOKENS * padded_dim(shape) * size_of::<u16>()
+    shape.layers * shape.heads * 2 * PAGE_TOKENS * shape.head_dim.next_multiple_of(8) * size_of::<u16>()
 }
 
 impl Kv {
@@ -53,12 +54,18 @@ impl Kv {
         (Argument::at(&self.buffer, layer * page_bytes(self.shape) / self.shape.layers), page_bytes(self.shape) / 2)
     }
 
-    fn is_wide(&self) -> bool {
-        padded_dim(self.shape) > 64
+    pub(super) fn store(&self, stream: &mut Stream, x: &Tensor, rotary: Option<&Tensor>, batch: &Batch, layer: usize) {
+        let (KvShape { heads, head_dim, .. }, (start, page_size)) = (self.shape, self.layer(layer, batch));
+        assert!(x.rows == batch.row_count && x.cols >= 2 * heads * head_dim && x.cols.is_multiple_of(head_dim));
+        assert!(rotary.is_none_or(|table| (table.rows, table.cols) == (x.rows, head_dim)));
+        let (rotary, pages) = (rotary.map(|table| &table.buffer), batch.pages());
+        let arguments = arguments![&x.buffer, x.cols, rotary, &batch.tables, pages, start, page_size, heads, head_dim];
+        // SAFETY: the shapes, positions and pages have been checked.
+        unsafe { stream.launch("store_kv", Grid::of(x.padded_rows(stream), 256), arguments) }
     }
 }
 
-/// The tables `Row` and `Span` of `kernels/common.cuh`, and between them the pages that they point into.
+/// The tables `Row` and `Span` of `kernels/attention.cuh`, and between them the pages that they point into.
 #[derive(Default)]
 pub struct Batch {
     tables: Buffer,
@@ -101,6 +108,10 @@ impl Batch {
         self.most_rows = spans().map(|(span, _)| span.rows.len()).max().unwrap_or(0);
     }
 
+    pub(super) fn only_decodes(&self) -> bool {
+        self.most_rows == 1
+    }
+
     fn pages(&self) -> Argument {
         Argument::at(&self.tables, self.pages_start * size_of::<u32>())
     }
@@ -110,88 +121,68 @@ impl Batch {
     }
 }
 
-impl Cuda {
-    pub(super) fn write_cache(&mut self, x: &Tensor, rotary: Option<&Tensor>, batch: &Batch, kv: &Kv, layer: usize) {
-        let (KvShape { heads, head_dim, .. }, (start, page_size)) = (kv.shape, kv.layer(layer, batch));
-        assert!(x.rows == batch.row_count && x.cols >= 2 * heads * head_dim && x.cols.is_multiple_of(head_dim));
-        assert!(rotary.is_none_or(|table| (table.rows, table.cols) == (x.rows, head_dim)));
-        let rotary = rotary.map(|table| &table.buffer);
-        let arguments =
-            arguments![&x.buffer, x.cols, rotary, &batch.tables, batch.pages(), start, page_size, heads, head_dim];
-        let (name, grid) = (if kv.is_wide() { "store_kv_128" } else { "store_kv_64" }, Grid::of(self.rows_of(x), 256));
-        // SAFETY: the shapes, positions and pages have been checked.
-        unsafe { self.stream.launch(name, grid, arguments) }
-    }
+/// Its buffer is scratch memory within one attention.
+#[derive(Default)]
+pub struct Attender {
+    parts: Buffer,
+}
 
-    pub(super) fn read_cache(
+impl Attender {
+    /// With a `preparation` the batch only decodes, and each row's keys and values are stored on the way.
+    pub fn attend(
         &mut self,
-        x: &Tensor,
-        attention: &Attention<Tensor>,
-        batch: &Batch,
-        kv: &Kv,
+        stream: &mut Stream,
+        (x, preparation): (&Tensor, Option<&HeadPreparation<Tensor>>),
+        &Attention { layer, heads, causal, relative }: &Attention<Tensor>,
+        (batch, kv): (&Batch, &Kv),
         out: &mut Tensor,
     ) {
-        let (KvShape { heads: kv_heads, head_dim, .. }, (start, page_size)) =
-            (kv.shape, kv.layer(attention.layer, batch));
-        let Attention { heads, causal, relative, .. } = *attention;
+        let (KvShape { heads: kv_heads, head_dim, .. }, (start, page_size)) = (kv.shape, kv.layer(layer, batch));
         assert!(x.rows == batch.row_count && x.cols >= heads * head_dim && heads.is_multiple_of(kv_heads));
-        let (rows, sharing) = (self.prepare(out, x.rows, heads * head_dim, false), heads / kv_heads);
-        if batch.most_rows > FEW_QUERIES && relative.is_none() && !batch.is_windowed {
-            let arguments = arguments![
-                &x.buffer,
-                x.cols,
-                start,
-                batch.pages(),
-                page_size,
-                heads,
-                kv_heads,
-                head_dim,
-                causal,
-                batch.spans(),
-                &out.buffer
-            ];
-            let grid = Grid {
-                blocks: [(batch.most_rows * sharing).div_ceil(64), kv_heads, batch.span_count],
-                ..Grid::of(1, 128)
-            };
-            // SAFETY: the shapes and pages have been checked.
-            return unsafe { self.stream.launch(if kv.is_wide() { "flash_128" } else { "flash_64" }, grid, arguments) };
-        }
-
-        // The grid must not depend on the lengths, or every token would need a new graph.
-        let (bundles, padded) = (kv_heads * sharing.div_ceil(4), padded_dim(kv.shape));
-        let splits = (8 * self.stream.gpu.processors / (rows * bundles).max(1)).clamp(1, MAX_SPLITS);
-        self.stream.reserve(&mut self.staged, rows * heads * splits * (padded + 2) * size_of::<f32>());
-        let reach = relative.map_or(0, |(keys, values)| {
-            assert!(
-                keys.rows % 2 == 1
-                    && [keys, values].iter().all(|table| (table.rows, table.cols) == (keys.rows, head_dim))
-            );
-            keys.rows / 2
-        });
-        let (near_keys, near_values) = relative.map(|(keys, values)| (&keys.buffer, &values.buffer)).unzip();
-        let split = arguments![
-            &x.buffer,
-            x.cols,
-            start,
-            batch.pages(),
-            page_size,
-            heads,
-            kv_heads,
-            head_dim,
-            causal,
-            &batch.tables,
-            near_keys,
-            near_values,
-            reach,
-            &self.staged
-        ];
-        let grid = Grid { blocks: [self.rows_of(x), bundles, splits], ..Grid::of(1, 32) };
-        let join = arguments![&self.staged, splits, padded, head_dim, &out.buffer];
-        // SAFETY: as above, and the scratch has just been given room for every part.
-        unsafe {
-            self.stream.launch(if kv.is_wide() { "split_128" } else { "split_64" }, grid, split);
-            self.stream.launch("join_parts", Grid::of(rows * heads, padded), join);
-        }
+        let rows = out.prepare(stream, x.rows, heads * head_dim, false).min(x.padded_rows(stream));
+        let (sharing, padded, processors) =
+            (heads / kv_heads, head_dim.next_multiple_of(64), stream.gpu.card.processors);
+        let (pages, out) = (batch.pages(), &out.buffer);
+        let common = arguments![&x.buffer, x.cols, start, pages, page_size, heads, kv_heads, head_dim, causal, out];
+        let (name, grid, own): (_, _, &[Argument]) = if let Some((keys, values)) = relative {
+            let fits = |table: &Tensor| (table.rows, table.cols) == (keys.rows, head_dim);
+            assert!(keys.rows % 2 == 1 && fits(keys) && fits(values) && preparation.is_none());
+            let grid = Grid { blocks: [rows, heads, 1], ..Grid::of(1, 32) };
+            ("attend_near", grid, arguments![&batch.tables, &keys.buffer, &values.buffer, keys.rows / 2])
+        } else if batch.most_rows > FEW_QUERIES && x.rows > FEW_ROWS && !batch.is_windowed {
+            // More warps to a block read each page fewer times, so long as there are blocks enough.
+            let fills = |warps: &usize| x.rows * heads / (16 * warps) >= 2 * processors;
+            let warps = [8, 4].into_iter().find(fills).unwrap_or(2);
+            let blocks = [(batch.most_rows * sharing).div_ceil(16 * warps), kv_heads, batch.span_count];
+            let name = if padded > 64 { "flash_128" } else { "flash_64" };
+            (name, Grid { blocks, ..Grid::of(1, 32 * warps) }, arguments![batch.spans()])
+        } else {
+            let (norm, rotary) = preparation.map_or((None, None), |own| (own.norm, own.rotary));
+            assert!(preparation.is_none() || (batch.only_decodes() && x.cols == (heads + 2 * kv_heads) * head_dim));
+            assert!(norm.is_none_or(|norm| (norm.weight.rows, norm.weight.cols) == (heads + kv_heads, head_dim)));
+            assert!(rotary.is_none_or(|table| (table.rows, table.cols) == (x.rows, head_dim)));
+            // The grid must not depend on the lengths, or every token would change the graph.
+            let bundles = kv_heads * sharing.div_ceil(BUNDLE);
+            let splits = ((3 * processors).min(COUNTERS) / (rows * bundles).max(1)).clamp(1, MAX_SPLITS);
+            if splits > 1 {
+                stream.reserve(&mut self.parts, rows * heads * splits * (padded + 8) * size_of::<f32>());
+            }
+            let shared_bytes = (DECODE_WARPS * 2 * PAGE_TOKENS + BUNDLE + 2) * padded * size_of::<u16>() + 16;
+            (
+                if padded > 64 { "decode_128" } else { "decode_64" },
+                Grid { blocks: [rows, bundles, splits], threads: 32 * DECODE_WARPS, shared_bytes },
+                arguments![
+                    &batch.tables,
+                    preparation.is_some(),
+                    norm.map(|norm| &norm.weight.buffer),
+                    norm.map_or(0.0, |norm| norm.epsilon),
+                    rotary.map(|table| &table.buffer),
+                    (splits > 1).then_some(&self.parts),
+                    stream.counters()[0]
+                ],
+            )
+        };
+        // SAFETY: the shapes and pages have been checked, and the scratch has just been given room for every part.
+        unsafe { stream.launch(name, grid, &[&common[..], own].concat()) }
     }
 }

@@ -2,54 +2,45 @@
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};
+use std::sync::OnceLock;
 
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use cudarc::driver::{DriverError, result};
 
-/// From the newest. A cubin runs on its own generation, from its own minor version up.
-const CUBINS: [(i32, &[u8]); 3] = [
-    (90, include_bytes!("../../../kernels/built/sm_90.cubin.zst")),
-    (89, include_bytes!("../../../kernels/built/sm_89.cubin.zst")),
-    (80, include_bytes!("../../../kernels/built/sm_80.cubin.zst")),
-];
+use super::driver::{self, CudaError};
+
+/// It runs on the rest of its generation too.
+const SM_80: &[u8] = include_bytes!("../../../kernels/built/sm_80.cubin.zst");
+const SM_90: &[u8] = include_bytes!("../../../kernels/built/sm_90.cubin.zst");
 /// For later generations, whose drivers compile it. It also declares the kernels' parameters.
 const PTX: &[u8] = include_bytes!("../../../kernels/built/compute_80.ptx.zst");
-/// What a block may have on every GPU from sm_80.
-pub const MAX_SHARED_BYTES: usize = 99 << 10;
+/// What a block may have on every GPU from sm_80, and on sm_90.
+const MAX_SHARED_BYTES: i32 = 99 << 10;
+const SM_90_SHARED_BYTES: i32 = 227 << 10;
+/// The first driver whose graphs have programmatic edges.
+const EARLY_START_VERSION: i32 = 12_030;
 
-#[derive(Debug, thiserror::Error)]
-pub enum CudaError {
-    #[error("NVIDIA's driver (libcuda) is not installed")]
-    NoDriver,
-    #[error("the libcuda that was found is the toolkit's stub, and not NVIDIA's driver")]
-    Stub,
-    #[error("NVIDIA's driver finds no GPU")]
-    NoGpu,
-    #[error("NVIDIA's driver is for CUDA {0}, and 12 or later is needed")]
-    OldDriver(i32),
-    #[error("there is no GPU {ordinal}; the driver finds {count}, numbered from 0")]
-    NoSuchGpu { ordinal: usize, count: i32 },
-    #[error("{name} is sm_{capability}, and sm_80 or later is needed")]
-    OldGpu { name: String, capability: i32 },
-    #[error("the process is exiting")]
-    Exiting,
-    #[error("NVIDIA's driver failed with {}", name_of(*.0))]
-    Driver(CUresult),
-}
-
-impl From<DriverError> for CudaError {
-    fn from(DriverError(code): DriverError) -> Self {
-        Self::Driver(code)
-    }
-}
-
-/// Its context and kernels last as long as the process.
-pub struct Gpu {
+/// What can be learnt of a usable GPU without opening it.
+pub struct Card {
     pub ordinal: usize,
     pub name: String,
     /// 90 for sm_90.
     pub capability: i32,
     pub processors: usize,
+    pub memory_bytes: usize,
+    device: sys::CUdevice,
+    driver_version: i32,
+}
+
+/// Its context and kernels last as long as the process.
+pub struct Gpu {
+    pub card: Card,
+    /// It has loaded the kernels for sm_90, which alone have `wgmma` and can wait for the kernel before them.
+    pub is_sm_90: bool,
+    /// A kernel of a graph may start while the one before it still runs.
+    pub starts_early: bool,
+    /// Whether it has `wgmma`, and that has given the right result.
+    pub(super) has_wgmma: OnceLock<bool>,
     context: sys::CUcontext,
     kernels: HashMap<String, Kernel>,
 }
@@ -71,33 +62,14 @@ pub enum Parameter {
     Float,
 }
 
-impl Gpu {
+impl Card {
     /// How many there are, if there are any.
     pub fn count() -> Result<usize, CudaError> {
-        if !super::exit::may_load_driver() {
-            return Err(CudaError::Exiting);
-        }
-        // SAFETY: it loads NVIDIA's library, whose initialisers we have to trust. Without the check cudarc would panic.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(CudaError::NoDriver);
-        }
-        result::init().map_err(|error| match error.0 {
-            CUresult::CUDA_ERROR_STUB_LIBRARY => CudaError::Stub,
-            CUresult::CUDA_ERROR_NO_DEVICE => CudaError::NoGpu,
-            _ => error.into(),
-        })?;
-        let mut version = 0;
-        // SAFETY: it writes one integer.
-        unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
-        match (version / 1000, result::device::get_count()?) {
-            (major @ ..12, _) => Err(CudaError::OldDriver(major)),
-            (_, ..1) => Err(CudaError::NoGpu),
-            (_, count) => Ok(count as usize),
-        }
+        Ok(driver::load()?.1)
     }
 
-    pub fn open(ordinal: usize) -> Result<Self, CudaError> {
-        let count = Self::count()?;
+    pub fn find(ordinal: usize) -> Result<Self, CudaError> {
+        let (driver_version, count) = driver::load()?;
         if ordinal >= count {
             return Err(CudaError::NoSuchGpu { ordinal, count: count as i32 });
         }
@@ -112,28 +84,41 @@ impl Gpu {
         }
         let processors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
         // SAFETY: as above.
-        let context = unsafe { result::primary_ctx::retain(device) }?;
-        let mut gpu = Self { ordinal, name, capability, processors, context, kernels: HashMap::new() };
+        let memory_bytes = unsafe { result::device::total_mem(device) }?;
+        Ok(Self { ordinal, name, capability, processors, memory_bytes, device, driver_version })
+    }
+}
+
+impl Gpu {
+    pub fn open(ordinal: usize) -> Result<Self, CudaError> {
+        let card = Card::find(ordinal)?;
+        // SAFETY: the driver has just given us the device.
+        let context = unsafe { result::primary_ctx::retain(card.device) }?;
+        let (has_wgmma, kernels) = (OnceLock::new(), HashMap::new());
+        let mut gpu = Self { card, is_sm_90: false, starts_early: false, has_wgmma, context, kernels };
         gpu.bind()?;
         gpu.load_kernels()?;
         Ok(gpu)
     }
 
     fn load_kernels(&mut self) -> Result<(), DriverError> {
-        let ptx = unpack(PTX);
-        let fits = |(built, _): &(i32, _)| built / 10 == self.capability / 10 && *built <= self.capability;
-        let cubin = CUBINS.into_iter().find(fits).map(|(_, cubin)| unpack(cubin));
+        let (ptx, capability) = (unpack(PTX), self.card.capability);
         // SAFETY: a cubin says how long it is, and the PTX ends with a zero.
         let load = |image: &[u8]| unsafe { result::module::load_data(image.as_ptr().cast()) };
-        let module = cubin.and_then(|cubin| load(&cubin).ok()).map_or_else(|| load(&ptx), Ok)?;
+        let cubin = (capability <= 90).then(|| unpack(if capability == 90 { SM_90 } else { SM_80 }));
+        let native = cubin.and_then(|cubin| load(&cubin).ok());
+        self.is_sm_90 = native.is_some() && capability == 90;
+        self.starts_early = self.is_sm_90 && self.card.driver_version >= EARLY_START_VERSION;
+        let module = native.map_or_else(|| load(&ptx), Ok)?;
         let ptx = CStr::from_bytes_until_nul(&ptx).expect("the compiler ends PTX with a zero").to_string_lossy();
         for (name, parameters) in signatures(&ptx) {
             // SAFETY: the module is loaded for good.
             let function = unsafe { result::module::get_function(module, CString::new(name).unwrap_or_default()) }?;
-            if name.starts_with("gemm") {
+            if ["gemm", "wgmma", "decode"].iter().any(|family| name.starts_with(family)) {
                 let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+                let bytes = if self.is_sm_90 { SM_90_SHARED_BYTES } else { MAX_SHARED_BYTES };
                 // SAFETY: as above.
-                unsafe { result::function::set_function_attribute(function, limit, MAX_SHARED_BYTES as i32) }?;
+                unsafe { result::function::set_function_attribute(function, limit, bytes) }?;
             }
             self.kernels.insert(name.into(), Kernel { function, parameters });
         }
@@ -153,16 +138,6 @@ impl Gpu {
     /// Free and total, in bytes.
     pub fn memory(&self) -> Result<(usize, usize), DriverError> {
         self.bind().and_then(|()| result::mem_get_info())
-    }
-}
-
-/// Asks the driver, since a new one has codes that cudarc does not know.
-pub fn name_of(code: CUresult) -> String {
-    let mut name = std::ptr::null();
-    // SAFETY: it writes one pointer, which is null or a string that lasts.
-    unsafe {
-        _ = sys::cuGetErrorName(code, &mut name);
-        if name.is_null() { format!("code {}", code as u32) } else { CStr::from_ptr(name).to_string_lossy().into() }
     }
 }
 

@@ -1,7 +1,7 @@
-//! A kernel launch as plain data, and the graphs that replay lists of them.
+//! A kernel launch as plain data.
 
-use std::collections::VecDeque;
 use std::ffi::c_void;
+use std::hash::Hash;
 use std::ptr::null_mut;
 
 use cudarc::driver::{DriverError, sys};
@@ -9,11 +9,8 @@ use cudarc::driver::{DriverError, sys};
 use super::gpu::{Gpu, Parameter};
 use super::memory::Buffer;
 
-const MAX_ARGUMENTS: usize = 16;
-/// A few for each batch size, since a buffer that grows makes a new list.
-const MAX_GRAPHS: usize = 64;
-/// A graph gives up its place only when this many lists have been run since it last was.
-const STALE_AFTER: u64 = 1024;
+const MAX_ARGUMENTS: usize = 25;
+const ROW_THREADS: usize = 128;
 
 #[derive(Clone, Copy)]
 pub struct Argument(Parameter, u64);
@@ -67,7 +64,7 @@ impl From<f32> for Argument {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Grid {
     pub blocks: [usize; 3],
     pub threads: usize,
@@ -78,6 +75,23 @@ impl Grid {
     pub fn of(blocks: usize, threads: usize) -> Self {
         Self { blocks: [blocks, 1, 1], threads, shared_bytes: 0 }
     }
+
+    /// For the kernels of `kernels/rows.cu` and their like.
+    pub fn block_per_row(rows: usize) -> Self {
+        Self::of(rows, ROW_THREADS)
+    }
+
+    pub fn warp_per_row(rows: usize) -> Self {
+        Self::of(rows.div_ceil(ROW_THREADS / 32), ROW_THREADS)
+    }
+
+    pub fn thread_per_item(count: usize) -> Self {
+        Self::of(count.div_ceil(ROW_THREADS), ROW_THREADS)
+    }
+
+    pub fn thread_per_column(rows: usize, cols: usize) -> Self {
+        Self { blocks: [rows, cols.div_ceil(ROW_THREADS), 1], ..Self::block_per_row(0) }
+    }
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -86,16 +100,42 @@ pub struct Launch {
     grid: Grid,
     /// The driver reads a 32-bit argument from the low end of its place.
     values: [u64; MAX_ARGUMENTS],
+    /// It is part of a step whose rows are padded, so its grid will come again.
+    pub is_padded: bool,
 }
 
 impl Launch {
     /// The driver takes arguments as untyped bytes, so they are checked here against the kernel's own list.
-    pub fn new(gpu: &Gpu, name: &str, grid: Grid, arguments: &[Argument]) -> Self {
+    pub fn new(gpu: &Gpu, name: &str, grid: Grid, arguments: &[Argument], is_padded: bool) -> Self {
         let (kernel, mut values) = (gpu.kernel(name), [0; MAX_ARGUMENTS]);
         let kinds = arguments.iter().map(|Argument(kind, _)| kind);
         assert!(kinds.eq(&kernel.parameters), "{name} takes {:?}", kernel.parameters);
         values[..arguments.len()].iter_mut().zip(arguments).for_each(|(value, argument)| *value = argument.1);
-        Self { function: kernel.function, grid, values }
+        Self { function: kernel.function, grid, values, is_padded }
+    }
+
+    /// Lists whose launches have the same shapes share a graph.
+    pub fn shape(&self) -> impl Hash {
+        (self.function, self.is_padded.then_some(self.grid))
+    }
+
+    /// What `call` is given is valid only until it returns.
+    pub fn as_node<T>(&self, call: impl FnOnce(&sys::CUDA_KERNEL_NODE_PARAMS) -> T) -> T {
+        let ([x, y, z], mut pointers) = (self.grid.blocks.map(|count| count as u32), self.pointers());
+        call(&sys::CUDA_KERNEL_NODE_PARAMS {
+            func: self.function,
+            gridDimX: x,
+            gridDimY: y,
+            gridDimZ: z,
+            blockDimX: self.grid.threads as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.grid.shared_bytes as u32,
+            kernelParams: pointers.as_mut_ptr(),
+            extra: null_mut(),
+            kern: null_mut(),
+            ctx: null_mut(),
+        })
     }
 
     /// The driver copies the values before the call that takes these returns.
@@ -125,91 +165,5 @@ impl Launch {
             )
         }
         .result()
-    }
-}
-
-/// The least recently used comes first. A graph is found by its whole list, addresses included, so none can be wrong.
-#[derive(Default)]
-pub struct Graphs {
-    known: VecDeque<Recording>,
-    /// How many lists have been run.
-    clock: u64,
-    pub built: usize,
-}
-
-struct Recording {
-    launches: Vec<Launch>,
-    graph: Graph,
-    last_run: u64,
-}
-
-struct Graph(sys::CUgraphExec);
-
-impl Graphs {
-    /// Building a graph costs more than launching its kernels. So while every place is in use a new list is launched
-    /// kernel by kernel, and more lists than places cannot keep evicting one another.
-    ///
-    /// # Safety
-    /// As for [`Launch::issue`], of each.
-    pub unsafe fn replay(&mut self, launches: &[Launch], stream: sys::CUstream) -> Result<(), DriverError> {
-        self.clock += 1;
-        let index = self.known.iter().rposition(|own| own.launches == launches);
-        let mut recording = match index.and_then(|index| self.known.remove(index)) {
-            Some(recording) => recording,
-            None if self.known.len() == MAX_GRAPHS && self.clock - self.known[0].last_run < STALE_AFTER => {
-                // SAFETY: by the caller's promise.
-                return launches.iter().try_for_each(|launch| unsafe { launch.issue(stream) });
-            }
-            None => {
-                self.known.drain(..self.known.len().saturating_sub(MAX_GRAPHS - 1));
-                self.built += 1;
-                Recording { launches: launches.into(), graph: Graph::new(launches)?, last_run: 0 }
-            }
-        };
-        recording.last_run = self.clock;
-        // SAFETY: by the caller's promise, since the graph does just what the list says.
-        let launched = unsafe { sys::cuGraphLaunch(recording.graph.0, stream) }.result();
-        self.known.push_back(recording);
-        launched
-    }
-}
-
-impl Graph {
-    /// Built node by node. A stream capture would forbid calls that other workers make at the same time.
-    fn new(launches: &[Launch]) -> Result<Self, DriverError> {
-        let (mut graph, mut last, mut ready) = (null_mut(), null_mut(), null_mut());
-        // SAFETY: each call gets handles that the one before made, and pointers to locals that outlive it.
-        unsafe {
-            sys::cuGraphCreate(&mut graph, 0).result()?;
-            let built = launches.iter().try_for_each(|launch| {
-                let ([x, y, z], mut pointers) = (launch.grid.blocks.map(|count| count as u32), launch.pointers());
-                let node = sys::CUDA_KERNEL_NODE_PARAMS {
-                    func: launch.function,
-                    gridDimX: x,
-                    gridDimY: y,
-                    gridDimZ: z,
-                    blockDimX: launch.grid.threads as u32,
-                    blockDimY: 1,
-                    blockDimZ: 1,
-                    sharedMemBytes: launch.grid.shared_bytes as u32,
-                    kernelParams: pointers.as_mut_ptr(),
-                    extra: null_mut(),
-                    kern: null_mut(),
-                    ctx: null_mut(),
-                };
-                let before: sys::CUgraphNode = last;
-                let (after, count) = if before.is_null() { (std::ptr::null(), 0) } else { (&raw const before, 1) };
-                sys::cuGraphAddKernelNode_v2(&mut last, graph, after, count, &node).result()
-            });
-            let built = built.and_then(|()| sys::cuGraphInstantiateWithFlags(&mut ready, graph, 0).result());
-            sys::cuGraphDestroy(graph).result().and(built).map(|()| Self(ready))
-        }
-    }
-}
-
-impl Drop for Graph {
-    fn drop(&mut self) {
-        // SAFETY: it is ours, and the driver lets a launch that is under way finish.
-        unsafe { sys::cuGraphExecDestroy(self.0) }.result().ok();
     }
 }

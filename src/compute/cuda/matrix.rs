@@ -1,212 +1,156 @@
-//! Weights on a GPU, in the tiles that `kernels/common.cuh` describes, and the launches that multiply them.
+//! Weights on a GPU, in the tiles that `kernels/product.cuh` describes. Every core packs them, straight into pinned
+//! memory, while those packed before are being copied.
 
-use half::f16;
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+use half::{bf16, f16};
+use rayon::prelude::*;
 
-use super::launch::{Grid, arguments};
+use super::launch::Argument;
 use super::memory::Buffer;
-use super::stream::{Plain, Stream};
-use super::{Cuda, ROW_THREADS, Tensor};
-use crate::compute::{Activation, Conv, ConvSpan, Merge, Norm, Precision, QUANT_BLOCK, Weights};
+use super::stream::Stream;
+use crate::compute::{Activation, Precision, QUANT_BLOCK, Weights};
 
-const TILE: usize = 16;
-/// Up to this many rows, a product is bound by reading the weights.
-const GEMV_ROWS: usize = 32;
-const GEMM_STAGES: usize = 3;
+pub const TILE: usize = 16;
+/// The fewest runs that are worth a thread's while.
+const RUNS_PER_TASK: usize = 1024;
+
+/// In the order that `kernels/product.cuh` has them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Int8,
+    F16,
+    Bf16,
+    F32,
+}
+
+impl Format {
+    pub fn of(precision: Precision) -> Self {
+        match precision {
+            Precision::Int8 => Self::Int8,
+            Precision::Int16 | Precision::F32 => Self::F16,
+            Precision::Bf16 => Self::Bf16,
+            Precision::TrueF32 => Self::F32,
+        }
+    }
+
+    fn block_inputs(self) -> usize {
+        if self == Self::F32 { QUANT_BLOCK / 2 } else { QUANT_BLOCK }
+    }
+
+    /// Of a run: one output's weights for one block of inputs.
+    pub fn run_bytes(self) -> usize {
+        if self == Self::Int8 { 64 } else { 128 }
+    }
+
+    /// `out` is a whole run. Gives its step, which only int8 has.
+    fn pack(self, values: &[f32], out: &mut [u8]) -> u16 {
+        let mut run = [0.0; QUANT_BLOCK];
+        run[..values.len()].copy_from_slice(values);
+        match self {
+            Self::Int8 => return quantise(&run, out).to_bits(),
+            Self::F16 => {
+                let run = run.map(|value| value.clamp(f16::MIN.to_f32_const(), f16::MAX.to_f32_const()));
+                cast_slice_mut::<_, u16>(out).reinterpret_cast_mut::<f16>().convert_from_f32_slice(&run);
+            }
+            Self::Bf16 => cast_slice_mut::<_, u16>(out).reinterpret_cast_mut::<bf16>().convert_from_f32_slice(&run),
+            Self::F32 => out.copy_from_slice(cast_slice(&run[..self.block_inputs()])),
+        }
+        0
+    }
+}
+
+fn quantise(run: &[f32; QUANT_BLOCK], out: &mut [u8]) -> f16 {
+    /// Adding it rounds to a whole number, ties to even, and leaves that plus 128 in the low byte. Unlike
+    /// `round_ties_even`, it is vectorised on any CPU.
+    const ROUNDER: f32 = 12_582_912.0 + 128.0;
+    // Sizes are in the order of their bits.
+    let top = f32::from_bits(run.iter().map(|value| value.abs().to_bits()).fold(0, u32::max));
+    let step = f16::from_f32(top / 127.0);
+    let inverse = if step.to_f32() > f32::MIN_POSITIVE { step.to_f32().recip() } else { 0.0 };
+    for (out, value) in out.iter_mut().zip(run) {
+        *out = ((value * inverse).clamp(-127.0, 127.0) + ROUNDER).to_bits() as u8;
+    }
+    step
+}
+
+/// All that describes a matrix but its values.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Form {
+    pub format: Format,
+    pub inputs: usize,
+    pub taps: usize,
+    /// The output's width, after any gate.
+    pub cols: usize,
+    pub tiles: usize,
+    pub activation: Activation,
+}
+
+impl Form {
+    /// Of one tap.
+    pub fn blocks(&self) -> usize {
+        self.inputs.div_ceil(self.format.block_inputs())
+    }
+
+    fn runs(&self) -> usize {
+        self.tiles * self.taps * self.blocks() * TILE
+    }
+
+    /// Where its steps start, where its biases do, and where they end.
+    fn offsets(&self) -> [usize; 3] {
+        let steps = self.runs() * self.format.run_bytes();
+        let bias = steps + if self.format == Format::Int8 { self.runs() * size_of::<f16>() } else { 0 };
+        [steps, bias, (bias + self.tiles * TILE * size_of::<f32>()).next_multiple_of(256)]
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.offsets()[2]
+    }
+}
 
 pub struct Matrix {
-    pub(super) weights: Buffer,
-    /// `None` for weights in f16.
-    pub(super) steps: Option<Buffer>,
-    pub(super) bias: Buffer,
-    pub(super) inputs: usize,
-    pub(super) taps: usize,
-    /// The output's width, after any gate.
-    pub(super) cols: usize,
-    pub(super) tiles: usize,
-    pub(super) activation: Activation,
+    /// Its weights, any steps, and its biases. For experts, each one's in turn.
+    pub(super) buffer: Buffer,
+    pub(super) form: Form,
 }
 
 impl Matrix {
-    /// Full precision is f16 here.
     pub(super) fn pack(stream: &mut Stream, weights: &Weights, precision: Precision) -> Self {
-        let Weights { inputs, taps, activation, .. } = *weights;
+        let (&Weights { inputs, taps, activation, .. }, format) = (weights, Format::of(precision));
         let parts = if activation.is_gated() { 2 } else { 1 };
-        let (cols, width, blocks) = (weights.outputs() / parts, TILE / parts, inputs.div_ceil(QUANT_BLOCK));
-        let tiles = cols.div_ceil(width);
+        let (cols, width) = (weights.outputs() / parts, TILE / parts);
+        let form = Form { format, inputs, taps, cols, tiles: cols.div_ceil(width), activation };
         let output = |tile: usize, place: usize| {
             let col = tile * width + place % width;
             (col < cols).then_some(place / width * cols + col)
         };
-        // Each output's share of each block, in the order that they are stored. Padding is empty.
-        let runs = (0..tiles * taps * blocks * TILE).map(|index| {
+        // The runs are numbered in the order that they are stored. Padding is empty.
+        let blocks = form.blocks();
+        let run = |index: usize| {
             let (depth, tile) = (index / TILE % (taps * blocks), index / TILE / (taps * blocks));
             let tap = |output: usize| &weights.values[(output * taps + depth / blocks) * inputs..][..inputs];
-            output(tile, index % TILE)
-                .and_then(|output| tap(output).chunks(QUANT_BLOCK).nth(depth % blocks))
-                .unwrap_or_default()
-        });
+            let own = |output| tap(output).chunks(format.block_inputs()).nth(depth % blocks);
+            output(tile, index % TILE).and_then(own).unwrap_or_default()
+        };
         let bias = |index: usize| Some(weights.bias.as_ref()?[output(index / TILE, index % TILE)?]);
-        let bias: Vec<f32> = (0..tiles * TILE).map(|index| bias(index).unwrap_or(0.0)).collect();
+        let bias: Vec<f32> = (0..form.tiles * TILE).map(|index| bias(index).unwrap_or(0.0)).collect();
 
-        let (packed, steps) = match precision {
-            Precision::Int8 => {
-                let (mut bytes, mut steps) = (vec![128; runs.len() * QUANT_BLOCK], Vec::with_capacity(runs.len()));
-                for (run, bytes) in runs.zip(bytes.chunks_mut(QUANT_BLOCK)) {
-                    let step = f16::from_f32(run.iter().fold(0.0, |top, value| value.abs().max(top)) / 127.0);
-                    let inverse = if step.to_f32() > f32::MIN_POSITIVE { step.to_f32().recip() } else { 0.0 };
-                    let byte = |value: f32| ((value * inverse).round_ties_even().clamp(-127.0, 127.0) + 128.0) as u8;
-                    bytes.iter_mut().zip(run).for_each(|(out, value)| *out = byte(*value));
-                    steps.push(step.to_bits());
-                }
-                (keep(stream, &bytes), Some(keep(stream, &steps)))
-            }
-            Precision::Int16 | Precision::F32 => {
-                let mut halves = vec![0; runs.len() * QUANT_BLOCK];
-                let half = |value: f32| f16::from_f32(value.clamp(f16::MIN.into(), f16::MAX.into())).to_bits();
-                for (run, halves) in runs.zip(halves.chunks_mut(QUANT_BLOCK)) {
-                    halves.iter_mut().zip(run).for_each(|(out, value)| *out = half(*value));
-                }
-                (keep(stream, &halves), None)
-            }
-        };
-        Self { weights: packed, steps, bias: keep(stream, &bias), inputs, taps, cols, tiles, activation }
-    }
-}
-
-fn keep<T: Plain>(stream: &mut Stream, values: &[T]) -> Buffer {
-    let buffer = stream.allocate(size_of_val(values), true);
-    stream.load(values, &buffer);
-    buffer
-}
-
-impl Cuda {
-    /// Whether a product of this many rows goes straight from `x`, with no staging.
-    pub(super) fn is_narrow(&self, rows: usize, matrix: &Matrix) -> bool {
-        rows <= GEMV_ROWS && matrix.taps == 1 && matrix.inputs.is_multiple_of(QUANT_BLOCK)
-    }
-
-    /// Uploads the table `ConvSpan` of `kernels/rows.cu`, and gives its length and the number of rows to stage.
-    fn write_spans(&mut self, x: &Tensor, conv: &Conv, taps: usize) -> (usize, usize) {
-        let (mut count, mut staged) = (0, 0);
-        self.words.clear();
-        for (span, first_out) in conv.placed() {
-            let ConvSpan { first, rows, ref valid, skip } = *span;
-            let words = [staged, first_out, first.cast_unsigned(), rows, valid.start, valid.end.min(x.rows), skip];
-            self.words
-                .extend(words.map(|word| i32::try_from(word.cast_signed()).expect("a row fits in an int") as u32));
-            (count, staged) = (count + 1, staged + conv.extent(rows, taps));
-        }
-        self.upload_table();
-        self.stream.reserve(&mut self.sources, 2 * conv.rows() * size_of::<u32>());
-        (count, staged)
-    }
-
-    /// A narrow product takes only an RMS `norm`.
-    pub(super) fn multiply(
-        &mut self,
-        (x, norm): (&Tensor, Option<&Norm<Tensor>>),
-        matrix: &Matrix,
-        conv: &Conv,
-        out: &mut Tensor,
-        merge: Merge<Tensor>,
-    ) {
-        // Each row of the output comes from the same row of the input and of the skip, so no table is needed.
-        let is_plain = (matrix.taps, conv.stride, conv.leak, conv.rows()) == (1, 1, 1.0, x.rows)
-            && conv.placed().all(|(span, first)| *span == ConvSpan::same(first..first + span.rows, 1, 1));
-        assert!(x.cols == matrix.inputs && (is_plain || !self.stream.is_recording));
-        assert!(norm.is_none_or(|norm| norm.fits(x.cols)));
-        let rows = self.prepare(out, conv.rows(), matrix.cols, merge.accumulate);
-        assert!(!is_plain || rows == self.rows_of(x));
-        let skip = merge.skip.map(|skip| {
-            assert!(skip.cols == matrix.cols && conv.placed().all(|(span, _)| span.skip + span.rows <= skip.rows));
-            assert!(!is_plain || rows <= self.rows_of(skip));
-            &skip.buffer
+        let (buffer, mut steps) = (stream.allocate(form.bytes(), true), vec![0; form.runs()]);
+        stream.load((&buffer, 0), [form.runs(), format.run_bytes()], |first, packed| {
+            let runs = packed.par_chunks_mut(format.run_bytes()).zip(&mut steps[first..]).enumerate();
+            let pack = |(index, (out, step)): (usize, (_, &mut u16))| *step = format.pack(run(first + index), out);
+            runs.with_min_len(RUNS_PER_TASK).for_each(pack);
         });
-        if rows == 0 {
-            return;
-        }
-        let (blocks, is_int8) = (matrix.inputs.div_ceil(QUANT_BLOCK), matrix.steps.is_some());
-        let (weight, epsilon) = (norm.map(|norm| &norm.weight.buffer), norm.map_or(0.0, |norm| norm.epsilon));
-        let (steps, activation) = (matrix.steps.as_ref(), matrix.activation as usize);
+        let [steps_at, bias_at, _] = form.offsets();
+        let rest = [&cast_slice::<_, u8>(&steps)[..bias_at - steps_at], cast_slice(&bias)].concat();
+        let copy = |first: usize, out: &mut [u8]| out.copy_from_slice(&rest[first..][..out.len()]);
+        stream.load((&buffer, steps_at), [rest.len(), 1], copy);
+        Self { buffer, form }
+    }
 
-        if is_plain && self.is_narrow(rows, matrix) {
-            let arguments = arguments![
-                &x.buffer,
-                weight,
-                epsilon,
-                &matrix.weights,
-                steps,
-                blocks,
-                &out.buffer,
-                &matrix.bias,
-                skip,
-                rows,
-                matrix.cols,
-                activation,
-                merge.accumulate
-            ];
-            let grid = Grid::of(matrix.tiles * rows.div_ceil(8), 128);
-            // SAFETY: every operand has the rows and columns that are passed, as checked above.
-            return unsafe { self.stream.launch(if is_int8 { "gemv_int8" } else { "gemv_half" }, grid, arguments) };
-        }
-
-        let (span_count, staged_rows) = if is_plain { (0, rows) } else { self.write_spans(x, conv, matrix.taps) };
-        let (spans, sources) = (!is_plain).then_some((&self.table, &self.sources)).unzip();
-        self.stream.reserve(&mut self.staged, staged_rows * blocks * QUANT_BLOCK * size_of::<f16>());
-        self.stream.reserve(&mut self.small, staged_rows * size_of::<f32>());
-        // A norm bounds its own output. Taps mix rows, which therefore cannot have scales of their own.
-        let scales = (norm.is_none() && matrix.taps == 1).then_some(&self.small);
-        let bias = norm.and_then(|norm| norm.bias.as_ref()).map(|bias| &bias.buffer);
-        let staging = arguments![
-            &x.buffer,
-            x.cols,
-            spans,
-            span_count,
-            conv.stride,
-            sources,
-            conv.leak,
-            weight,
-            bias,
-            epsilon,
-            is_int8,
-            &self.staged,
-            scales,
-            staged_rows
-        ];
-        // Large tiles reuse more, but only pay if there are enough to fill the GPU.
-        let tiles = |side: usize| [rows.div_ceil(side), (matrix.tiles * TILE).div_ceil(side), 1];
-        let is_large =
-            rows.min(matrix.tiles * TILE) > 64 && tiles(128).iter().product::<usize>() >= self.stream.gpu.processors;
-        let (name, side) = match (is_int8, is_large) {
-            (false, false) => ("gemm_half_64", 64),
-            (false, true) => ("gemm_half_128", 128),
-            (true, false) => ("gemm_int8_64", 64),
-            (true, true) => ("gemm_int8_128", 128),
-        };
-        let stage_bytes = side * (QUANT_BLOCK * if is_int8 { 3 } else { 4 } + size_of::<f16>());
-        let grid = Grid { blocks: tiles(side), threads: 2 * side, shared_bytes: GEMM_STAGES * stage_bytes };
-        let product = arguments![
-            &self.staged,
-            scales,
-            &matrix.weights,
-            steps,
-            sources,
-            matrix.tiles,
-            blocks,
-            matrix.taps,
-            conv.dilation,
-            &out.buffer,
-            &matrix.bias,
-            skip,
-            rows,
-            matrix.cols,
-            activation,
-            merge.accumulate
-        ];
-        // SAFETY: only valid rows of `x` are read, and the scratch has just been given room for all that are staged.
-        unsafe {
-            self.stream.launch("stage_rows", Grid::of(staged_rows.div_ceil(ROW_THREADS / 32), ROW_THREADS), staging);
-            self.stream.launch(name, grid, product);
-        }
+    /// Its weights, steps and biases.
+    pub(super) fn parts(&self) -> [Argument; 3] {
+        let [steps, bias, _] = self.form.offsets();
+        [0, steps, bias].map(|offset| Argument::at(&self.buffer, offset))
     }
 }

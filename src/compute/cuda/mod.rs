@@ -4,97 +4,66 @@
 //! in f32. Each operation checks its operands' shapes, which is what keeps its kernels within their buffers.
 
 mod attention;
-mod exit;
+mod driver;
 mod experts;
 mod gpu;
+mod graphs;
 mod launch;
 mod matrix;
 mod memory;
 mod probes;
+mod product;
 mod sampling;
+mod staging;
 mod stream;
+mod tensor;
+#[cfg(test)]
+mod tests;
+mod tiling;
 
 use std::sync::Arc;
 
 use super::*;
-use attention::{Batch, Kv};
-pub use exit::exit_past_driver;
-use experts::Experts;
-pub use gpu::{CudaError, Gpu};
+use attention::{Attender, Batch, Kv};
+pub use driver::{CudaError, exit_past_driver};
+use experts::{Experts, Mixer};
+pub use gpu::{Card, Gpu};
 use launch::{Argument, Grid, arguments};
 use matrix::Matrix;
 use memory::Buffer;
+use product::Multiplier;
 use sampling::Sampler;
 use stream::Stream;
-
-const ROW_THREADS: usize = 128;
-/// A graph's step is padded to one of these numbers of rows, so that a few graphs serve every batch.
-const LADDER: [usize; 9] = [1, 2, 4, 8, 16, 24, 32, 48, 64];
-
-fn rung(rows: usize) -> usize {
-    LADDER.into_iter().find(|&rung| rung >= rows && rows > 0).unwrap_or(rows)
-}
+use tensor::{Indices, Tensor, rung};
+use tiling::Tiler;
 
 pub struct Cuda {
     stream: Stream,
+    multiplier: Multiplier,
+    attender: Attender,
+    mixer: Mixer,
     /// Scratch memory within one operation.
-    staged: Buffer,
-    small: Buffer,
-    table: Buffer,
-    sources: Buffer,
+    moments: Buffer,
     sampler: Sampler,
     drawn: Indices,
-    mixing: experts::Scratch,
     words: Vec<u32>,
-}
-
-#[derive(Default)]
-pub struct Tensor {
-    buffer: Buffer,
-    rows: usize,
-    cols: usize,
-}
-
-#[derive(Default)]
-pub struct Indices {
-    /// Padded with zeros to a rung.
-    buffer: Buffer,
-    count: usize,
-    largest: usize,
-}
-
-impl Shape for Tensor {
-    fn rows(&self) -> usize {
-        self.rows
-    }
-
-    fn cols(&self) -> usize {
-        self.cols
-    }
-
-    fn reshape(&mut self, cols: usize) {
-        assert!((self.rows * self.cols).is_multiple_of(cols));
-        (self.rows, self.cols) = (self.rows * self.cols / cols, cols);
-    }
-}
-
-impl Norm<Tensor> {
-    fn fits(&self, cols: usize) -> bool {
-        [Some(&self.weight), self.bias.as_ref()].into_iter().flatten().all(|part| part.rows * part.cols == cols)
-    }
 }
 
 impl Cuda {
     pub fn new(gpu: Arc<Gpu>, can_wait: bool) -> Result<Self, CudaError> {
+        let has_wgmma = *gpu.has_wgmma.get_or_init(|| gpu.is_sm_90 && probes::wgmma_is_right(&gpu));
+        Self::with(gpu, can_wait, has_wgmma)
+    }
+
+    fn with(gpu: Arc<Gpu>, can_wait: bool, has_wgmma: bool) -> Result<Self, CudaError> {
         Ok(Self {
+            multiplier: Multiplier::new(Tiler { processors: gpu.card.processors, has_wgmma, forced: None }),
             stream: Stream::new(gpu, can_wait)?,
-            staged: Buffer::default(),
-            small: Buffer::default(),
-            table: Buffer::default(),
-            sources: Buffer::default(),
+            attender: Attender::default(),
+            mixer: Mixer::default(),
+            moments: Buffer::default(),
             sampler: Sampler::default(),
             drawn: Indices::default(),
-            mixing: Default::default(),
             words: Vec::new(),
         })
     }
@@ -103,32 +72,16 @@ impl Cuda {
         &self.stream.gpu
     }
 
-    /// How many rows the kernels are to run over. Those past `rows` hold nonsense, which no other row reads.
-    fn padded(&self, rows: usize) -> usize {
-        if self.stream.is_recording { rung(rows) } else { rows }
-    }
-
-    fn rows_of(&self, x: &Tensor) -> usize {
-        let rows = self.padded(x.rows);
-        // It has no buffer after a failure, when nothing is launched.
-        assert!(x.buffer.address == 0 || rows * x.cols * size_of::<f32>() <= x.buffer.bytes, "made outside its step");
-        rows
-    }
-
-    /// Shapes an operation's output, and gives the rows to run over.
-    fn prepare(&mut self, out: &mut Tensor, rows: usize, cols: usize, accumulate: bool) -> usize {
-        if accumulate {
-            assert_eq!((out.rows, out.cols), (rows, cols), "adding to a tensor of another shape");
-            return self.rows_of(out);
+    /// The table `CarrySpan` of `kernels/rows.cu`.
+    fn carry_spans(&mut self, spans: &[CarrySpan], kept: usize) -> Argument {
+        assert!(!self.stream.is_padded);
+        let mut first = 0;
+        self.words.clear();
+        for (index, &CarrySpan { rows, slot, is_new }) in spans.iter().enumerate() {
+            self.words.extend([first, first + index * kept, rows, slot, is_new.into()].map(|word| word as u32));
+            first += rows;
         }
-        (out.rows, out.cols) = (rows, cols);
-        self.stream.reserve(&mut out.buffer, self.padded(rows) * cols * size_of::<f32>());
-        self.padded(rows)
-    }
-
-    fn upload_table(&mut self) {
-        self.stream.reserve(&mut self.table, size_of_val(&self.words[..]));
-        self.stream.upload(&self.words, &self.table, 0);
+        self.stream.table(&self.words)
     }
 }
 
@@ -151,22 +104,21 @@ impl Backend for Cuda {
     }
 
     fn room(&self) -> Option<Room> {
-        Some(Room { free_bytes: self.gpu().memory().map_or(0, |(free, _)| free), gpu: Some(self.gpu().ordinal) })
+        Some(Room { free_bytes: self.gpu().memory().map_or(0, |(free, _)| free), gpu: Some(self.gpu().card.ordinal) })
     }
 
     fn free_pages(&self, shape: KvShape) -> Option<usize> {
         Some(self.room()?.free_bytes / attention::page_bytes(shape))
     }
 
-    fn graph(&mut self, is_graph: bool, step: impl FnOnce(&mut Self)) {
-        self.stream.is_recording = is_graph;
+    fn padded(&mut self, is_padded: bool, step: impl FnOnce(&mut Self)) {
+        self.stream.is_padded = is_padded;
         step(self);
-        self.stream.is_recording = false;
-        self.stream.flush();
+        self.stream.is_padded = false;
     }
 
     fn write(&mut self, values: &[f32], cols: usize, out: &mut Tensor) {
-        self.prepare(out, values.len() / cols, cols, false);
+        out.prepare(&mut self.stream, values.len() / cols, cols, false);
         self.stream.upload(values, &out.buffer, 0);
     }
 
@@ -219,16 +171,18 @@ impl Backend for Cuda {
     }
 
     fn embed(&mut self, table: &Matrix, rows: &Indices, out: &mut Tensor) {
-        assert!(table.taps == 1 && rows.largest < table.cols, "token {} is outside the vocabulary", rows.largest);
-        let grid = Grid::of(self.prepare(out, rows.count, table.inputs, false), ROW_THREADS);
-        let arguments = arguments![&table.weights, table.steps.as_ref(), &rows.buffer, table.inputs, &out.buffer];
+        let (form, [weights, steps, _]) = (table.form, table.parts());
+        assert!(form.taps == 1 && rows.largest < form.cols, "token {} is outside the vocabulary", rows.largest);
+        let grid = Grid::thread_per_column(out.prepare(&mut self.stream, rows.count, form.inputs, false), form.inputs);
+        let arguments =
+            arguments![weights, steps, form.format as usize, form.blocks(), &rows.buffer, form.inputs, &out.buffer];
         // SAFETY: every token is in the table.
         unsafe { self.stream.launch("embed_rows", grid, arguments) }
     }
 
     fn gather(&mut self, x: &Tensor, rows: &Indices, out: &mut Tensor, accumulate: bool) {
         assert!(rows.count == 0 || rows.largest < x.rows);
-        let grid = Grid::of(self.prepare(out, rows.count, x.cols, accumulate), ROW_THREADS);
+        let grid = Grid::thread_per_column(out.prepare(&mut self.stream, rows.count, x.cols, accumulate), x.cols);
         // SAFETY: every index is a row of `x`.
         unsafe {
             self.stream.launch(
@@ -240,62 +194,85 @@ impl Backend for Cuda {
     }
 
     fn scatter(&mut self, x: &Tensor, rows: &Indices, out: &mut Tensor) {
-        assert!(!self.stream.is_recording && (x.rows, x.cols) == (rows.count, out.cols));
+        assert!(!self.stream.is_padded && (x.rows, x.cols) == (rows.count, out.cols));
         assert!(rows.count == 0 || rows.largest < out.rows);
         let arguments = arguments![&x.buffer, &rows.buffer, x.cols, &out.buffer];
         // SAFETY: every index is a row of `out`.
-        unsafe { self.stream.launch("scatter_rows", Grid::of(x.rows, ROW_THREADS), arguments) }
+        unsafe { self.stream.launch("scatter_rows", Grid::thread_per_column(x.rows, x.cols), arguments) }
     }
 
     fn sum_rows(&mut self, x: &Tensor, rows: &Indices, terms: usize, out: &mut Tensor) {
-        assert!(!self.stream.is_recording && rows.count.is_multiple_of(terms));
+        assert!(!self.stream.is_padded && rows.count.is_multiple_of(terms));
         assert!(rows.count == 0 || rows.largest < x.rows);
         (out.rows, out.cols) = (rows.count / terms, x.cols);
         self.stream.reserve(&mut out.buffer, rung(out.rows) * x.cols * size_of::<f32>());
-        let grid = Grid { blocks: [out.rows, x.cols.div_ceil(ROW_THREADS), 1], ..Grid::of(1, ROW_THREADS) };
+        let grid = Grid::thread_per_column(out.rows, x.cols);
         // SAFETY: every index is a row of `x`.
         unsafe { self.stream.launch("sum_rows", grid, arguments![&x.buffer, &rows.buffer, terms, x.cols, &out.buffer]) }
     }
 
     fn carry(&mut self, x: &Tensor, spans: &[CarrySpan], kept: usize, slots: &mut Tensor, out: &mut Tensor) {
-        let (mut first, mut most_rows) = (0, 0);
-        self.words.clear();
-        for (index, &CarrySpan { rows, slot, is_new }) in spans.iter().enumerate() {
-            assert!(rows > 0 && (slot + 1) * kept <= slots.rows);
-            self.words.extend([first, first + index * kept, rows, slot, is_new.into()].map(|word| word as u32));
-            (first, most_rows) = (first + rows, most_rows.max(rows));
-        }
-        assert!(!self.stream.is_recording && (first, slots.cols) == (x.rows, x.cols));
-        self.upload_table();
-        self.prepare(out, x.rows + spans.len() * kept, x.cols, false);
-        let grid = Grid { blocks: [most_rows.div_ceil(ROW_THREADS / 32), spans.len(), 1], ..Grid::of(1, ROW_THREADS) };
-        let arguments = arguments![&x.buffer, x.cols, &self.table, kept, &slots.buffer, &out.buffer];
+        assert!(spans.iter().all(|span| span.rows > 0 && (span.slot + 1) * kept <= slots.rows));
+        assert_eq!((spans.iter().map(|span| span.rows).sum(), slots.cols), (x.rows, x.cols));
+        let table = self.carry_spans(spans, kept);
+        out.prepare(&mut self.stream, x.rows + spans.len() * kept, x.cols, false);
+        let mut grid = Grid::thread_per_item(spans.iter().map(|span| span.rows).max().unwrap_or(0) * x.cols);
+        grid.blocks[1] = spans.len();
+        let arguments = arguments![&x.buffer, x.cols, table, kept, &slots.buffer, &out.buffer];
         // SAFETY: every sequence's rows and slot have been checked.
         unsafe { self.stream.launch("carry_rows", grid, arguments) }
     }
 
     fn conv(&mut self, x: &Tensor, matrix: &Matrix, conv: &Conv, out: &mut Tensor, merge: Merge<Tensor>) {
-        self.multiply((x, None), matrix, conv, out, merge);
+        self.multiplier.convolve(&mut self.stream, (x, None), (matrix, conv), out, merge);
     }
 
     fn depthwise(&mut self, x: &Tensor, filters: &Depthwise<Tensor>, taps: &Indices, out: &mut Tensor) {
         let (Depthwise { weights, activation }, count) = (filters, filters.weights.rows - 1);
-        assert!(
-            !self.stream.is_recording && weights.cols == x.cols && taps.largest <= x.rows && !activation.is_gated()
-        );
-        let grid = Grid::of(self.prepare(out, taps.count / count, x.cols, false), ROW_THREADS);
+        assert!(!self.stream.is_padded && weights.cols == x.cols && taps.largest <= x.rows && !activation.is_gated());
+        let grid = Grid::thread_per_column(out.prepare(&mut self.stream, taps.count / count, x.cols, false), x.cols);
         let arguments =
             arguments![&x.buffer, x.cols, &taps.buffer, count, &weights.buffer, *activation as usize, &out.buffer];
         // SAFETY: every tap is a row of `x`, and all three have these columns.
         unsafe { self.stream.launch("depthwise", grid, arguments) }
     }
 
+    fn scan(
+        &mut self,
+        [x, gates]: [&Tensor; 2],
+        scan: &Scan<Tensor>,
+        spans: &[CarrySpan],
+        states: &mut Tensor,
+        out: &mut Tensor,
+    ) {
+        assert!(scan.fits([x, gates, states], spans));
+        let table = self.carry_spans(spans, 0);
+        out.prepare(&mut self.stream, x.rows, scan.channels(), false);
+        let mut grid = Grid::warp_per_row(scan.channels() / 4);
+        grid.blocks[1] = spans.len();
+        let Scan { ref constants, head_dim, groups, state_size } = *scan;
+        let inputs = arguments![&x.buffer, &gates.buffer, table, constants.cols, head_dim, groups, state_size];
+        let arguments = [&inputs[..], arguments![&constants.buffer, &states.buffer, &out.buffer]].concat();
+        // SAFETY: the shapes and slots have been checked.
+        unsafe { self.stream.launch("scan", grid, &arguments) }
+    }
+
+    fn activate(&mut self, x: &Tensor, activation: Activation, out: &mut Tensor) {
+        let count = out.prepare(&mut self.stream, x.rows, x.cols, false).min(x.padded_rows(&self.stream)) * x.cols;
+        let arguments = arguments![&x.buffer, count, activation as usize, &out.buffer];
+        // SAFETY: both have this many values.
+        unsafe { self.stream.launch("activate_values", Grid::thread_per_item(count), arguments) }
+    }
+
     fn lstm_cell(&mut self, gates: &Tensor, cell: &mut Tensor, hidden: &mut Tensor) {
         assert_eq!((gates.rows, gates.cols), (cell.rows, 4 * cell.cols));
-        let rows = self.prepare(hidden, cell.rows, cell.cols, false).min(self.rows_of(gates)).min(self.rows_of(cell));
+        let rows = hidden
+            .prepare(&mut self.stream, cell.rows, cell.cols, false)
+            .min(gates.padded_rows(&self.stream))
+            .min(cell.padded_rows(&self.stream));
         let arguments = arguments![&gates.buffer, cell.cols, &cell.buffer, &hidden.buffer];
         // SAFETY: all three have these rows.
-        unsafe { self.stream.launch("lstm_cell", Grid::of(rows, ROW_THREADS), arguments) }
+        unsafe { self.stream.launch("lstm_cell", Grid::block_per_row(rows), arguments) }
     }
 
     fn normed_linear(
@@ -306,18 +283,17 @@ impl Backend for Cuda {
         matrix: &Matrix,
         out: &mut Tensor,
     ) {
-        let span = [ConvSpan::same(0..x.rows, 1, 1)];
-        let conv = Conv::over(&span);
-        if norm.bias.is_some() && self.is_narrow(self.padded(x.rows), matrix) {
+        if norm.bias.is_some() && self.multiplier.is_direct(x.padded_rows(&self.stream), matrix) {
             self.norm(x, norm, Activation::None, normed, false);
-            return self.multiply((normed, None), matrix, &conv, out, Merge::SET);
+            return self.linear(normed, matrix, out, Merge::SET);
         }
-        self.multiply((x, Some(norm)), matrix, &conv, out, Merge::SET);
+        let span = [ConvSpan::same(0..x.rows, 1, 1)];
+        self.multiplier.convolve(&mut self.stream, (x, Some(norm)), (matrix, &Conv::over(&span)), out, Merge::SET);
     }
 
     fn norm(&mut self, x: &Tensor, norm: &Norm<Tensor>, activation: Activation, out: &mut Tensor, accumulate: bool) {
         assert!(norm.fits(x.cols) && !activation.is_gated());
-        let rows = self.prepare(out, x.rows, x.cols, accumulate).min(self.rows_of(x));
+        let rows = out.prepare(&mut self.stream, x.rows, x.cols, accumulate).min(x.padded_rows(&self.stream));
         let (weight, bias) = (&norm.weight.buffer, norm.bias.as_ref().map(|bias| &bias.buffer));
         let arguments = arguments![
             &x.buffer,
@@ -331,28 +307,43 @@ impl Backend for Cuda {
             accumulate
         ];
         // SAFETY: all four have these columns.
-        unsafe { self.stream.launch("norm_rows", Grid::of(rows.div_ceil(ROW_THREADS / 32), ROW_THREADS), arguments) }
+        unsafe { self.stream.launch("norm_rows", Grid::warp_per_row(rows), arguments) }
     }
 
     fn norm_heads(&mut self, x: &mut Tensor, norm: &Norm<Tensor>) {
-        let (rows, Tensor { buffer: weight, rows: heads, cols: dim }) = (self.rows_of(x), &norm.weight);
+        let (rows, Tensor { buffer: weight, rows: heads, cols: dim }) = (x.padded_rows(&self.stream), &norm.weight);
         assert!(heads * dim <= x.cols);
-        let grid = Grid::of((rows * heads).div_ceil(ROW_THREADS / 32), ROW_THREADS);
+        let grid = Grid::warp_per_row(rows * heads);
         let arguments = arguments![&x.buffer, rows, x.cols, weight, *heads, *dim, norm.epsilon];
         // SAFETY: each row holds these heads.
         unsafe { self.stream.launch("norm_heads", grid, arguments) }
     }
 
     fn mix_experts(&mut self, x: &Tensor, scores: &Tensor, mixture: &Mixture<Experts>, out: &mut Tensor) {
-        self.mix(x, scores, mixture, out);
+        self.mixer.mix((&mut self.stream, &mut self.multiplier), [x, scores], mixture, out);
     }
 
     fn store_kv(&mut self, x: &mut Tensor, rotary: Option<&Tensor>, batch: &Batch, kv: &mut Kv, layer: usize) {
-        self.write_cache(x, rotary, batch, kv, layer);
+        kv.store(&mut self.stream, x, rotary, batch, layer);
     }
 
     fn attend(&mut self, x: &Tensor, attention: &Attention<Tensor>, batch: &Batch, kv: &Kv, out: &mut Tensor) {
-        self.read_cache(x, attention, batch, kv, out);
+        self.attender.attend(&mut self.stream, (x, None), attention, (batch, kv), out);
+    }
+
+    fn self_attend(
+        &mut self,
+        x: &mut Tensor,
+        preparation: &HeadPreparation<Tensor>,
+        attention: &Attention<Tensor>,
+        (batch, kv): (&Batch, &mut Kv),
+        out: &mut Tensor,
+    ) {
+        let fused = (batch.only_decodes() && attention.relative.is_none()).then_some(preparation);
+        if fused.is_none() {
+            self.prepare_and_store(x, preparation, batch, kv, attention.layer);
+        }
+        self.attender.attend(&mut self.stream, (x, fused), attention, (batch, kv), out);
     }
 
     fn attend_relative(
@@ -364,7 +355,7 @@ impl Backend for Cuda {
     ) {
         let RelativeAttention { heads, positions, biases } = *attention;
         let (dim, reach) = (positions.cols / heads, positions.rows.saturating_sub(1) / 2);
-        assert!(!self.stream.is_recording && x.cols == 3 * heads * dim && dim <= MAX_RELATIVE_DIM);
+        assert!(!self.stream.is_padded && x.cols == 3 * heads * dim && dim <= MAX_RELATIVE_DIM);
         assert!(positions.rows > 0 && positions.cols == heads * dim && (biases.rows, biases.cols) == (2, heads * dim));
         self.words.clear();
         for &Query { row, ref keys } in queries {
@@ -372,12 +363,12 @@ impl Backend for Cuda {
             assert!(row.abs_diff(keys.start).max(row.abs_diff(keys.end - 1)) <= reach);
             self.words.extend([row, keys.start, keys.end].map(|word| word as u32));
         }
-        self.upload_table();
-        let rows = self.prepare(out, queries.len(), heads * dim, false);
-        let grid = Grid::of((rows * heads).div_ceil(ROW_THREADS / 32), ROW_THREADS);
+        let table = self.stream.table(&self.words);
+        let rows = out.prepare(&mut self.stream, queries.len(), heads * dim, false);
+        let grid = Grid::warp_per_row(rows * heads);
         let (positions, biases) =
             (Argument::at(&positions.buffer, reach * heads * dim * size_of::<f32>()), &biases.buffer);
-        let arguments = arguments![&x.buffer, &self.table, rows, heads, dim, positions, biases, &out.buffer];
+        let arguments = arguments![&x.buffer, table, rows, heads, dim, positions, biases, &out.buffer];
         // SAFETY: every query's rows and distances have been checked.
         unsafe { self.stream.launch("attend_relative", grid, arguments) }
     }
@@ -397,6 +388,14 @@ impl Backend for Cuda {
         sampler.draw(&mut self.stream, logits, round, first_row, rows);
     }
 
+    fn replace_where(&mut self, keys: &Indices, key: u32, with: u32, rows: &mut Indices) {
+        assert_eq!(keys.count, rows.count);
+        rows.largest = rows.largest.max(with as usize);
+        let arguments = arguments![&keys.buffer, keys.count, key as usize, with as usize, &rows.buffer];
+        // SAFETY: both have this many.
+        unsafe { self.stream.launch("replace_where", Grid::thread_per_item(keys.count), arguments) }
+    }
+
     fn read_samples(&mut self, sampler: &Sampler, out: &mut Samples) {
         sampler.read(&mut self.stream, &mut self.words, out);
     }
@@ -406,18 +405,18 @@ impl Backend for Cuda {
         let column = Argument::at(&x.buffer, col * size_of::<f32>());
         let arguments = arguments![&knots.buffer, knots.cols.div_ceil(3), bound, column, x.rows, x.cols];
         // SAFETY: each row has its knots, and that column.
-        unsafe { self.stream.launch("invert_spline", Grid::of(x.rows.div_ceil(ROW_THREADS), ROW_THREADS), arguments) }
+        unsafe { self.stream.launch("invert_spline", Grid::thread_per_item(x.rows), arguments) }
     }
 
     fn sample_gaussians(&mut self, stats: &Tensor, rows: &Indices, noise: &mut Tensor) {
         assert!((noise.rows, 2 * noise.cols) == (rows.count, stats.cols) && rows.largest < stats.rows);
         let arguments = arguments![&stats.buffer, &rows.buffer, noise.cols, &noise.buffer];
         // SAFETY: the shapes and indices have been checked.
-        unsafe { self.stream.launch("sample_gaussians", Grid::of(noise.rows, ROW_THREADS), arguments) }
+        unsafe { self.stream.launch("sample_gaussians", Grid::block_per_row(noise.rows), arguments) }
     }
 
     fn modulate(&mut self, x: &Tensor, modulation: &Modulation<Tensor>, out: &mut Tensor) {
-        assert!(!self.stream.is_recording && modulation.fits(x));
+        assert!(!self.stream.is_padded && modulation.fits(x));
         let (blocks, mut first) = (Vec::from_iter(modulation.blocks()), 0);
         self.words.clear();
         for own in blocks.chunk_by(|a, b| a.0 == b.0) {
@@ -426,28 +425,28 @@ impl Backend for Cuda {
             }
             first += own.len();
         }
-        self.upload_table();
-        self.prepare(out, x.rows, x.cols, false);
-        let grid = Grid { blocks: [blocks.len(), x.cols.div_ceil(ROW_THREADS), 1], ..Grid::of(1, ROW_THREADS) };
+        let table = self.stream.table(&self.words);
+        out.prepare(&mut self.stream, x.rows, x.cols, false);
+        let grid = Grid::thread_per_column(blocks.len(), x.cols);
         let Modulation { affine, epsilon, leak, waves, .. } = *modulation;
         if epsilon.is_some() {
-            self.stream.reserve(&mut self.small, blocks.len() * 2 * x.cols * size_of::<f32>());
-            let arguments = arguments![&x.buffer, x.cols, &self.table, &self.small];
+            self.stream.reserve(&mut self.moments, blocks.len() * 2 * x.cols * size_of::<f32>());
+            let arguments = arguments![&x.buffer, x.cols, table, &self.moments];
             // SAFETY: the blocks are rows of `x`, and each has room for its moments.
             unsafe { self.stream.launch("measure_columns", grid, arguments) }
         }
-        let (moments, waves) = (epsilon.map(|_| &self.small), waves.map(|waves| &waves.buffer));
+        let (moments, waves) = (epsilon.map(|_| &self.moments), waves.map(|waves| &waves.buffer));
         let epsilon = epsilon.unwrap_or_default();
         let arguments =
-            arguments![&x.buffer, x.cols, &self.table, moments, epsilon, &affine.buffer, leak, waves, &out.buffer];
+            arguments![&x.buffer, x.cols, table, moments, epsilon, &affine.buffer, leak, waves, &out.buffer];
         // SAFETY: the same, and the other shapes have been checked.
         unsafe { self.stream.launch("modulate", grid, arguments) }
     }
 
     fn snake(&mut self, x: &Tensor, waves: &Tensor, out: &mut Tensor) {
         assert_eq!((waves.rows, waves.cols), (2, x.cols));
-        let rows = self.prepare(out, x.rows, x.cols, false).min(self.rows_of(x));
-        let grid = Grid::of((rows * x.cols).div_ceil(ROW_THREADS), ROW_THREADS);
+        let rows = out.prepare(&mut self.stream, x.rows, x.cols, false).min(x.padded_rows(&self.stream));
+        let grid = Grid::thread_per_item(rows * x.cols);
         // SAFETY: all three have these columns.
         unsafe { self.stream.launch("snake", grid, arguments![&x.buffer, rows, x.cols, &waves.buffer, &out.buffer]) }
     }

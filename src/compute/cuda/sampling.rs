@@ -3,7 +3,7 @@
 use super::launch::{Argument, Grid, arguments};
 use super::memory::Buffer;
 use super::stream::Stream;
-use super::{Indices, Tensor, rung};
+use super::tensor::{Indices, Tensor, rung};
 use crate::compute::sampling::{Rule, Rules};
 use crate::compute::{Samples, SamplingParams};
 

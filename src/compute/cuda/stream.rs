@@ -1,32 +1,30 @@
-//! One worker's queue of work on a GPU, with its pinned staging memory.
+//! One worker's queue of work on a GPU.
 //!
-//! After a failure it does nothing, and reads give zeros, until [`Stream::finish`] has reported that.
+//! Launches are gathered until something needs their results, and then go to the driver together, as a graph if they
+//! can. After a failure it does nothing, and reads give zeros, until [`Stream::finish`] has reported that.
 
+use std::ops::Range;
 use std::sync::Arc;
 
+use bytemuck::{Pod, cast_slice};
 use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{DriverError, result};
 
 use super::gpu::Gpu;
-use super::launch::{Argument, Graphs, Grid, Launch};
+use super::graphs::Graphs;
+use super::launch::{Argument, Grid, Launch, arguments};
 use super::memory::{Buffer, Pool};
+use super::staging::{BLOCK_BYTES, Staging};
 use crate::compute::{DriverCalls, Fault};
 
-/// Staging memory grows by blocks of this size, so that a step need not wait for its own copies to make room.
-const STAGING_BYTES: usize = 8 << 20;
 const MAX_STAGING_BLOCKS: usize = 32;
-
-/// # Safety
-/// It must have no padding, and every bit pattern must be a value.
-pub unsafe trait Plain: Copy + Default {}
-// SAFETY: true of every integer and float, and of arrays of them.
-unsafe impl Plain for u8 {}
-// SAFETY: as above.
-unsafe impl Plain for u16 {}
-// SAFETY: as above.
-unsafe impl Plain for u32 {}
-// SAFETY: as above.
-unsafe impl Plain for f32 {}
+/// Weights may wait for room, and so pin less memory.
+const LOADING_BLOCKS: usize = 4;
+const MAX_GATHERED: usize = 4096;
+/// The room for one step's tables. An upload that is larger ends the graph before it.
+const TABLE_BYTES: usize = 4 << 20;
+/// There are this many counters for the tickets of split kernels, and as many for the tally of a mixture.
+pub const COUNTERS: usize = 4096;
 
 pub struct Stream {
     pub gpu: Arc<Gpu>,
@@ -34,17 +32,25 @@ pub struct Stream {
     pool: Arc<Pool>,
     /// Every buffer is made at its own size, so that a tool which checks bounds can see an overrun.
     pub is_exact: bool,
-    staging: Vec<*mut u8>,
-    /// The bytes of it that queued copies may still use, counted across its blocks.
-    staged: usize,
-    /// A block for a download that is under way, and the number of values in that.
-    ahead: Option<(*mut f32, usize)>,
+    /// Rows are padded to a rung.
+    pub is_padded: bool,
+    staging: Staging,
+    /// For downloads that are under way. They share one block.
+    ahead: Staging,
+    /// The address of each of those, and its values' place in the block.
+    begun: Vec<(u64, Range<usize>)>,
+    /// Those that wait for the gathered launches, so that a graph is not cut in two for them.
+    unsent: Vec<(u64, Range<usize>)>,
     /// Work has been queued since the last wait.
     is_busy: bool,
     calls: DriverCalls,
-    /// Launches are gathered, to be replayed as a graph.
-    pub is_recording: bool,
-    recorded: Vec<Launch>,
+    gathered: Vec<Launch>,
+    /// What gathered launches read from the host, in one upload before them all.
+    tables: Buffer,
+    table_bytes: Vec<u8>,
+    /// How many of those bytes have been uploaded.
+    tables_sent: usize,
+    counters: Buffer,
     graphs: Graphs,
     fault: Option<String>,
 }
@@ -58,24 +64,25 @@ impl Stream {
         gpu.bind()?;
         let (least, greatest) = result::stream::get_priority_range()?;
         let priority = if can_wait { least } else { greatest };
-        let handle = result::stream::create_with_priority(result::stream::StreamKind::NonBlocking, priority)?;
-        // SAFETY: only bytes that a copy has written are ever read from it.
-        let staging = vec![unsafe { result::malloc_host(STAGING_BYTES, 0) }?.cast()];
-        let (pool, recorded, graphs) = (Pool::new(Arc::clone(&gpu)), Vec::new(), Graphs::default());
         Ok(Self {
-            gpu,
-            handle,
-            pool,
+            handle: result::stream::create_with_priority(result::stream::StreamKind::NonBlocking, priority)?,
+            pool: Pool::new(Arc::clone(&gpu)),
             is_exact: false,
-            staging,
-            staged: 0,
-            ahead: None,
+            is_padded: false,
+            staging: Staging::default(),
+            ahead: Staging::default(),
+            begun: Vec::new(),
+            unsent: Vec::new(),
             is_busy: false,
             calls: DriverCalls::default(),
-            is_recording: false,
-            recorded,
-            graphs,
+            gathered: Vec::new(),
+            tables: Buffer::default(),
+            table_bytes: Vec::new(),
+            tables_sent: 0,
+            counters: Buffer::default(),
+            graphs: Graphs::new(gpu.starts_early),
             fault: None,
+            gpu,
         })
     }
 
@@ -86,7 +93,7 @@ impl Stream {
         {
             self.fail(match code {
                 CUresult::CUDA_ERROR_OUT_OF_MEMORY => "is out of memory".into(),
-                code => format!("failed with {}", super::gpu::name_of(code)),
+                code => format!("failed with {}", super::driver::name_of(code)),
             });
         }
     }
@@ -100,11 +107,12 @@ impl Stream {
 
     #[cfg(any(test, fuzzing))]
     pub fn calls(&self) -> DriverCalls {
-        DriverCalls { graphs: self.graphs.built, ..self.calls }
+        let Graphs { built, replayed, ungraphed, .. } = self.graphs;
+        DriverCalls { graphs: built, replays: replayed, ungraphed, ..self.calls }
     }
 
     pub fn fail(&mut self, what_happened: String) {
-        self.fault.get_or_insert(format!("GPU {} {what_happened}", self.gpu.ordinal));
+        self.fault.get_or_insert(format!("GPU {} {what_happened}", self.gpu.card.ordinal));
     }
 
     /// Gives `buffer` room for `bytes`. If it has to grow, what it held is lost.
@@ -121,146 +129,195 @@ impl Stream {
         buffer
     }
 
+    /// Two sets of [`COUNTERS`], which are zero between operations.
+    pub fn counters(&mut self) -> [Argument; 2] {
+        let bytes = COUNTERS * size_of::<u32>();
+        if self.counters.bytes == 0 {
+            self.counters = self.allocate(2 * bytes, true);
+            // SAFETY: it has just been made this large, and no gathered launch knows of it.
+            self.enqueue(0, |own| unsafe { result::memset_d8_async(own.counters.address, 0, 2 * bytes, own.handle) });
+        }
+        [0, bytes].map(|offset| Argument::at(&self.counters, offset))
+    }
+
+    /// Puts words on the device for the launches of one operation, which must not ask for another.
+    pub fn table(&mut self, words: &[u32]) -> Argument {
+        let bytes = size_of_val(words).next_multiple_of(16);
+        if !self.table_bytes.is_empty() && self.table_bytes.len() + bytes > self.tables.bytes {
+            self.flush();
+        }
+        if self.tables.bytes < bytes {
+            // Not from the pool: tables are written before the gathered launches, which may still read a pooled buffer.
+            self.tables = self.allocate(bytes.max(TABLE_BYTES), true);
+        }
+        let start = self.table_bytes.len();
+        self.table_bytes.extend(cast_slice::<_, u8>(words));
+        self.table_bytes.resize(start + bytes, 0);
+        Argument::at(&self.tables, start)
+    }
+
     /// # Safety
     /// With these arguments and this grid, the kernel must stay within the buffers that it is given.
     pub unsafe fn launch(&mut self, name: &str, grid: Grid, arguments: &[Argument]) {
-        let launch = Launch::new(&self.gpu, name, grid, arguments);
-        if grid.blocks.contains(&0) {
-        } else if self.is_recording {
-            self.recorded.push(launch);
-        } else {
-            // SAFETY: by the caller's promise, and `attempt` binds the GPU.
-            self.enqueue(1, |stream| unsafe { launch.issue(stream.handle) });
+        if !grid.blocks.contains(&0) {
+            self.gathered.push(Launch::new(&self.gpu, name, grid, arguments, self.is_padded));
+        }
+        if self.gathered.len() == MAX_GATHERED {
+            self.submit();
         }
     }
 
-    /// Queues the recorded launches.
-    pub fn flush(&mut self) {
-        if !self.recorded.is_empty() {
+    /// Queues the gathered launches. Their tables stay, since an operation may have more launches to come.
+    fn submit(&mut self) {
+        let (tables, sent) = (std::mem::take(&mut self.table_bytes), self.tables_sent);
+        self.copy_in(&tables[sent..], self.tables.address + sent as u64);
+        (self.tables_sent, self.table_bytes) = (tables.len(), tables);
+        if !self.gathered.is_empty() {
             // SAFETY: by the promises made to `launch`. No buffer is freed while a launch is waiting here.
-            self.enqueue(self.recorded.len(), |stream| unsafe {
-                stream.graphs.replay(&stream.recorded, stream.handle)
+            self.enqueue(self.gathered.len(), |stream| unsafe { stream.graphs.run(&stream.gathered, stream.handle) });
+            self.gathered.clear();
+        }
+        for (address, place) in std::mem::take(&mut self.unsent) {
+            self.enqueue(1, |stream| {
+                let (to, bytes) = (stream.ahead.block(0)?.cast::<f32>(), place.len() * size_of::<f32>());
+                // SAFETY: both ranges fitted when it was begun, and no buffer is freed while a launch is gathered.
+                unsafe { sys::cuMemcpyDtoHAsync_v2(to.add(place.start).cast(), address, bytes, stream.handle) }.result()
             });
-            self.recorded.clear();
         }
     }
 
+    /// The same, between two operations.
+    fn flush(&mut self) {
+        self.submit();
+        self.table_bytes.clear();
+        self.tables_sent = 0;
+    }
+
+    /// Waits for what has been queued, but not for what is only gathered.
     fn wait(&mut self) {
-        self.flush();
         self.attempt(|stream| {
             if stream.is_busy {
                 stream.calls.waits += 1;
                 // SAFETY: the stream is ours.
                 unsafe { result::stream::synchronize(stream.handle) }?;
             }
-            (stream.is_busy, stream.staged) = (false, 0);
-            // SAFETY: it has no work left.
-            unsafe { stream.pool.free(false) };
+            stream.is_busy = false;
+            // SAFETY: the stream has no work left, and with nothing gathered no launch has a retired buffer.
+            unsafe {
+                stream.staging.release();
+                if stream.gathered.is_empty() {
+                    stream.pool.free(false);
+                }
+            }
             Ok(())
         });
     }
 
-    /// Gives it this many blocks of staging memory, unless it fails.
-    fn grow_staging(&mut self, blocks: usize) {
-        while self.staging.len() < blocks && self.fault.is_none() {
-            self.attempt(|stream| {
-                // SAFETY: only bytes that have been written are ever read from it.
-                stream.staging.push(unsafe { result::malloc_host(STAGING_BYTES, 0) }?.cast());
-                Ok(())
-            });
+    /// Queues a copy of the `bytes` that `fill` writes, which are at most a block. There must be room at `address`.
+    fn stage(&mut self, most_blocks: usize, bytes: usize, address: u64, fill: impl FnOnce(&mut [u8])) {
+        if !self.staging.has_room(bytes, most_blocks) {
+            self.wait();
+        }
+        self.enqueue(1, |stream| {
+            let place = stream.staging.take(bytes)?;
+            fill(place);
+            // SAFETY: the place is not given out again until the stream has been waited for.
+            unsafe { sys::cuMemcpyHtoDAsync_v2(address, place.as_ptr().cast(), bytes, stream.handle) }.result()
+        });
+    }
+
+    fn copy_in(&mut self, bytes: &[u8], address: u64) {
+        for (part, address) in bytes.chunks(BLOCK_BYTES).zip((address..).step_by(BLOCK_BYTES)) {
+            self.stage(MAX_STAGING_BLOCKS, part.len(), address, |place| place.copy_from_slice(part));
         }
     }
 
-    pub fn upload<T: Plain>(&mut self, values: &[T], to: &Buffer, offset_bytes: usize) {
-        self.upload_through(MAX_STAGING_BLOCKS, values, to, offset_bytes);
+    /// After gathered launches it is a kernel among them, so that the graph can go on.
+    pub fn upload<T: Pod>(&mut self, values: &[T], to: &Buffer, offset_bytes: usize) {
+        let words: &[u32] = cast_slice(values);
+        assert!(self.fault.is_some() || offset_bytes + size_of_val(words) <= to.bytes);
+        if self.gathered.is_empty() || size_of_val(words) > TABLE_BYTES {
+            self.flush();
+            return self.copy_in(cast_slice(words), to.address + offset_bytes as u64);
+        }
+        let arguments = arguments![self.table(words), words.len(), Argument::at(to, offset_bytes)];
+        // SAFETY: both have room for the words.
+        unsafe { self.launch("copy_words", Grid::thread_per_item(words.len()), arguments) }
     }
 
-    /// For weights, which may wait for room, and so pin no more memory.
-    pub fn load<T: Plain>(&mut self, values: &[T], to: &Buffer) {
-        self.upload_through(self.staging.len(), values, to, 0);
-    }
-
-    fn upload_through<T: Plain>(&mut self, most_blocks: usize, values: &[T], to: &Buffer, offset_bytes: usize) {
-        self.flush();
-        for (index, part) in values.chunks(STAGING_BYTES / size_of::<T>()).enumerate() {
-            let (bytes, offset) = (size_of_val(part), offset_bytes + index * STAGING_BYTES);
-            if self.staged % STAGING_BYTES + bytes > STAGING_BYTES {
-                self.staged = self.staged.next_multiple_of(STAGING_BYTES);
-            }
-            if self.staged / STAGING_BYTES >= most_blocks {
-                self.wait();
-            }
-            self.grow_staging(self.staged / STAGING_BYTES + 1);
-            self.enqueue(1, |stream| {
-                assert!(offset + bytes <= to.bytes);
-                // SAFETY: both ranges have been checked, and no queued copy uses this part of the staging memory.
-                unsafe {
-                    let place = stream.staging[stream.staged / STAGING_BYTES].add(stream.staged % STAGING_BYTES);
-                    place.copy_from_nonoverlapping(part.as_ptr().cast(), bytes);
-                    stream.staged += bytes.next_multiple_of(256);
-                    sys::cuMemcpyHtoDAsync_v2(to.address + offset as u64, place.cast(), bytes, stream.handle).result()
-                }
-            });
+    /// Writes `count` units of `unit_bytes` each to a new buffer, from `offset_bytes` on. `fill` is given runs of them in
+    /// pinned memory, each with the number of its first, and one run is copied while it fills the next.
+    pub fn load(
+        &mut self,
+        (to, offset_bytes): (&Buffer, usize),
+        [count, unit_bytes]: [usize; 2],
+        mut fill: impl FnMut(usize, &mut [u8]),
+    ) {
+        assert!(self.fault.is_some() || offset_bytes + count * unit_bytes <= to.bytes);
+        let most = BLOCK_BYTES / unit_bytes;
+        for first in (0..count).step_by(most) {
+            let address = to.address + (offset_bytes + first * unit_bytes) as u64;
+            self.stage(LOADING_BLOCKS, most.min(count - first) * unit_bytes, address, |place| fill(first, place));
         }
     }
 
     /// Waits for all the work so far.
-    pub fn download<T: Plain>(&mut self, from: &Buffer, count: usize, out: &mut Vec<T>) {
+    pub fn download<T: Pod>(&mut self, from: &Buffer, count: usize, out: &mut Vec<T>) {
         self.flush();
         out.clear();
-        out.resize(count, T::default());
-        let (per_block, mut offset) = (STAGING_BYTES / size_of::<T>(), 0);
+        out.resize(count, T::zeroed());
+        let (per_block, mut offset) = (BLOCK_BYTES / size_of::<T>(), 0);
         for parts in out.chunks_mut(MAX_STAGING_BLOCKS * per_block) {
-            self.grow_staging(parts.len().div_ceil(per_block));
             for (block, bytes) in parts.chunks(per_block).map(size_of_val).enumerate() {
                 self.enqueue(1, |stream| {
                     assert!(offset + bytes <= from.bytes);
-                    let (place, address) = (stream.staging[block].cast(), from.address + offset as u64);
+                    let (place, address) = (stream.staging.block(block)?.cast(), from.address + offset as u64);
                     // SAFETY: both ranges fit. Queued uploads read the staging memory before this copy writes it.
                     unsafe { sys::cuMemcpyDtoHAsync_v2(place, address, bytes, stream.handle) }.result()
                 });
                 offset += bytes;
             }
             self.wait();
-            for (part, block) in parts.chunks_mut(per_block).zip(&self.staging).filter(|_| self.fault.is_none()) {
-                // SAFETY: the copy has finished, and any bytes are a `T`.
-                unsafe { block.copy_to_nonoverlapping(part.as_mut_ptr().cast(), size_of_val(part)) };
+            for (block, part) in parts.chunks_mut(per_block).enumerate() {
+                self.attempt(|stream| {
+                    let place = stream.staging.block(block)?;
+                    // SAFETY: the copy has finished, and any bytes are a `T`.
+                    unsafe { place.copy_to_nonoverlapping(part.as_mut_ptr().cast(), size_of_val(part)) };
+                    Ok(())
+                });
             }
         }
     }
 
-    /// Does nothing if they would not fit in one block.
+    /// Does nothing if they would not fit in what is left of the block.
     pub fn begin_download(&mut self, from: &Buffer, count: usize) {
-        self.flush();
-        let bytes = count * size_of::<f32>();
-        self.ahead.iter_mut().for_each(|(_, queued)| *queued = 0);
-        if bytes > STAGING_BYTES {
-            return;
+        assert!(self.fault.is_some() || count * size_of::<f32>() <= from.bytes);
+        self.begun.retain(|(address, _)| *address != from.address);
+        let first = self.begun.last().map_or(0, |(_, place)| place.end);
+        if (first + count) * size_of::<f32>() <= BLOCK_BYTES {
+            self.begun.push((from.address, first..first + count));
+            self.unsent.push((from.address, first..first + count));
         }
-        self.enqueue(1, |stream| {
-            assert!(bytes <= from.bytes);
-            let block = match stream.ahead {
-                Some((block, _)) => block,
-                // SAFETY: only bytes that a copy has written are ever read from it.
-                None => unsafe { result::malloc_host(STAGING_BYTES, 0) }?.cast(),
-            };
-            stream.ahead = Some((block, count));
-            // SAFETY: both ranges fit.
-            unsafe { sys::cuMemcpyDtoHAsync_v2(block.cast(), from.address, bytes, stream.handle) }.result()
-        });
+        if self.gathered.is_empty() {
+            self.flush();
+        }
     }
 
     pub fn finish_download(&mut self, from: &Buffer, count: usize, out: &mut Vec<f32>) {
-        let Some((block, _)) = self.ahead.filter(|(_, queued)| *queued == count) else {
+        let index = self.begun.iter().position(|(address, place)| (*address, place.len()) == (from.address, count));
+        let Some((_, place)) = index.map(|index| self.begun.remove(index)) else {
             return self.download(from, count, out);
         };
+        self.flush();
         self.wait();
         out.clear();
         out.resize(count, 0.0);
-        if self.fault.is_none() {
-            // SAFETY: a copy of this many values to the block has finished.
-            unsafe { block.copy_to_nonoverlapping(out.as_mut_ptr(), count) };
-        }
+        self.attempt(|stream| {
+            let block = stream.ahead.block(0)?.cast::<f32>();
+            // SAFETY: a copy of this many values to that place in the block has finished.
+            unsafe { block.add(place.start).copy_to_nonoverlapping(out.as_mut_ptr(), count) };
+            Ok(())
+        });
     }
 
     /// Gives `buffer` room for `bytes`, and keeps what it holds.
@@ -303,11 +360,15 @@ impl Stream {
 
     /// Waits for all the work so far, and reports any failure since the last call.
     pub fn finish(&mut self) -> Result<(), Fault> {
-        self.is_recording = false;
+        self.is_padded = false;
+        self.begun.clear();
+        self.flush();
         self.wait();
         let Some(cause) = self.fault.take() else { return Ok(()) };
         // A fault in a kernel stays with the context for good. Running out of memory does not.
         self.is_busy = true;
+        // An operation that was cut short may have left them counting.
+        self.counters = Buffer::default();
         self.wait();
         let is_fatal = self.fault.take().is_some();
         if !is_fatal {
@@ -321,11 +382,7 @@ impl Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         self.finish().ok();
-        // SAFETY: all are ours, and no work is left. They fail only on a lost GPU.
-        unsafe {
-            result::stream::destroy(self.handle).ok();
-            self.staging.iter().for_each(|block| _ = result::free_host(block.cast()));
-            self.ahead.iter().for_each(|(block, _)| _ = result::free_host(block.cast()));
-        }
+        // SAFETY: it is ours, and no work is left. It fails only on a lost GPU.
+        unsafe { result::stream::destroy(self.handle) }.ok();
     }
 }

@@ -138,7 +138,9 @@ impl<'a> Session<'a> {
         if lists == [None, None] || lists.into_iter().flatten().flatten().any(|modality| modality == "video") {
             return Some("append");
         }
-        (self.capabilities["supports_image_input"] == true).then_some("image_items")
+        // A full-duplex model that only hears is still worth scoring on what a soundtrack tells it.
+        let only_hears = (self.capabilities["implementation_level"] == "model_native_duplex").then_some("none");
+        (self.capabilities["supports_image_input"] == true).then_some("image_items").or(only_hears)
     }
 
     async fn stream(&mut self, line: &mut Connection, input: &Input) -> Result<()> {
@@ -161,7 +163,7 @@ impl<'a> Session<'a> {
                 for frame in frames {
                     self.show(line, frame).await?;
                 }
-            } else if !frames.is_empty() {
+            } else if transport == "append" && !frames.is_empty() {
                 append["video_frames"] = frames.iter().map(|frame| STANDARD.encode(frame.file())).collect();
             }
             let (now, record) = (Instant::now(), &mut self.record);

@@ -4,9 +4,9 @@ use std::f64::consts::TAU;
 
 use crate::media::Mel;
 
-const FFT: usize = 512;
+pub const FFT: usize = 512;
 const WINDOW: usize = 400;
-const PRE_EMPHASIS: f32 = 0.97;
+pub const PRE_EMPHASIS: f32 = 0.97;
 const LEAST_POWER: f32 = 1.0 / (1 << 24) as f32;
 
 pub struct Frontend(Mel);
@@ -31,14 +31,20 @@ impl Frontend {
         Self(Mel::with_window(bins, margin().chain(hann).chain(margin()).collect()))
     }
 
+    /// Of sound that has had its pre-emphasis. The first window starts at position zero.
+    pub fn log_powers(&self, frames: usize, sample: impl Fn(usize) -> f32) -> Vec<f32> {
+        let mut values = self.0.powers(frames, sample);
+        values.iter_mut().for_each(|power| *power = (*power + LEAST_POWER).ln());
+        values
+    }
+
     /// Each bin has a mean of zero and a deviation of one. There is at least one frame.
     pub fn compute(&self, samples: &[f32]) -> Features {
         let frames = (samples.len() / Mel::HOP).max(1);
         let emphasised =
             |at: usize| Some(samples.get(at)? - PRE_EMPHASIS * at.checked_sub(1).map_or(0.0, |at| samples[at]));
         let mut values =
-            self.0.powers(frames, |position| position.checked_sub(FFT / 2).and_then(emphasised).unwrap_or(0.0));
-        values.iter_mut().for_each(|power| *power = (*power + LEAST_POWER).ln());
+            self.log_powers(frames, |position| position.checked_sub(FFT / 2).and_then(emphasised).unwrap_or(0.0));
         let bins = values.len() / frames;
         for bin in 0..bins {
             let own = values[bin..].iter().step_by(bins).map(|&value| f64::from(value));

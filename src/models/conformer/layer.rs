@@ -3,9 +3,9 @@
 use anyhow::Result;
 use derive_where::derive_where;
 
-use super::{Config, depthwise_rows};
+use super::Config;
 use crate::compute::{Activation, Backend, Depthwise, Merge, Norm, Precision, Query, RelativeAttention};
-use crate::models::files::Tensors;
+use crate::models::files::{Tensors, depthwise_rows};
 
 /// A layer is applied in this many parts, none of which costs more than one product of a feed-forward.
 pub const PARTS: usize = 7;

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use super::encoder::STEP_COST;
 use super::files::Tensors;
 use crate::compute::{Backend, MAX_RELATIVE_DIM, Precision, Query};
-pub use features::{Features, Frontend};
+pub use features::{FFT, Features, Frontend, PRE_EMPHASIS};
 use layer::{Layer, PARTS};
 use subsampling::Subsampling;
 
@@ -93,13 +93,7 @@ impl<B: Backend> Conformer<B> {
     }
 
     pub fn memory(&self, b: &mut B) -> Memory<B> {
-        let (width, reach) = (self.config.hidden_size, MAX_ROWS as i32);
-        let wave = |distance: i32, col: usize| {
-            let angle = f64::from(distance) / 1e4_f64.powf((col / 2 * 2) as f64 / width as f64);
-            (if col.is_multiple_of(2) { angle.sin() } else { angle.cos() }) as f32
-        };
-        let waves = (-reach..=reach).flat_map(|distance| (0..width).map(move |col| wave(distance, col)));
-        let waves = b.tensor(&Vec::from_iter(waves), width);
+        let waves = distance_waves(b, MAX_ROWS, self.config.hidden_size);
         let positions = self.layers.iter().map(|layer| layer.positions(b, &waves)).collect();
         Memory { positions, subsampling: Default::default(), layer: Default::default() }
     }
@@ -168,7 +162,12 @@ pub fn stack(lengths: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
     lengths.scan(0, |next, length| Some(std::mem::replace(next, *next + length)..*next)).collect()
 }
 
-/// From PyTorch's order, which has each channel's taps together, to a row for each tap and then one of biases.
-fn depthwise_rows(values: &[f32], bias: &[f32], taps: usize) -> Vec<f32> {
-    (0..taps).flat_map(|tap| values.iter().skip(tap).step_by(taps)).chain(bias).copied().collect()
+/// The sinusoids of each distance from `-reach` to `reach`.
+pub fn distance_waves<B: Backend>(b: &mut B, reach: usize, width: usize) -> B::Tensor {
+    let wave = |distance: i32, col: usize| {
+        let angle = f64::from(distance) / 1e4_f64.powf((col / 2 * 2) as f64 / width as f64);
+        (if col.is_multiple_of(2) { angle.sin() } else { angle.cos() }) as f32
+    };
+    let distances = -(reach as i32)..=reach as i32;
+    b.tensor(&Vec::from_iter(distances.flat_map(|distance| (0..width).map(move |col| wave(distance, col)))), width)
 }

@@ -7,9 +7,9 @@ use std::ops::Range;
 use anyhow::Result;
 use derive_where::derive_where;
 
-use super::{Config, Features, depthwise_rows};
+use super::{Config, Features};
 use crate::compute::{Activation, Backend, Depthwise, Merge, Precision, Shape, Weights};
-use crate::models::files::{Tensors, conv_weights};
+use crate::models::files::{Tensors, conv_weights, depthwise_rows};
 
 const TAPS: usize = 9;
 const HALVINGS: usize = 3;
@@ -52,7 +52,7 @@ impl<B: Backend> Subsampling<B> {
                 })
             })
         };
-        let first = dense(b, 0, [1, 3], Precision::F32)?;
+        let first = dense(b, 0, [1, 3], precision.at_least_f32())?;
         let mut separable = Vec::new();
         for index in [2, 5] {
             let (values, bias) = read(index, [1, 3])?;

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use derive_where::derive_where;
 
-use crate::compute::{Activation, Attention, Backend, Merge, Norm, Precision};
+use crate::compute::{Activation, Attention, Backend, HeadPreparation, Merge, Norm, Precision};
 use crate::models::files::Tensors;
 
 pub type Layer<B> = (SelfAttention<B>, FeedForward<B>);
@@ -74,8 +74,7 @@ impl<B: Backend> SelfAttention<B> {
         s: &mut Scratch<B>,
     ) {
         self.project(b, x, &mut s.normed, &mut s.wide);
-        b.store_kv(&mut s.wide, None, batch, kv, attention.layer);
-        b.attend(&s.wide, attention, batch, kv, &mut s.attended);
+        b.self_attend(&mut s.wide, &HeadPreparation::NONE, attention, (batch, kv), &mut s.attended);
         self.merge(b, x, s);
     }
 

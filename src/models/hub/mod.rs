@@ -90,6 +90,14 @@ impl Checkpoint {
         })
     }
 
+    /// One that its config names, with the same settings. That may be a folder within its own.
+    pub fn open_named(&self, name: &str) -> Result<Self, HubError> {
+        let within = if let Source::Folder(root) = &self.source { Some(root.join(name)) } else { None };
+        let other =
+            Self::open(within.as_ref().filter(|path| path.is_dir()).and_then(|path| path.to_str()).unwrap_or(name));
+        Ok(Self { weight_cache: self.weight_cache.clone(), is_random: self.is_random, ..other? })
+    }
+
     pub fn name(&self) -> &str {
         &self.name
     }

@@ -6,7 +6,9 @@ use derive_where::derive_where;
 use super::Config;
 use super::config::Experts;
 use super::fused_experts::FusedExperts;
-use crate::compute::{Activation, Attention, Backend, Layout, Merge, Mixture, Norm, Precision, Weights};
+use crate::compute::{
+    Activation, Attention, Backend, HeadPreparation, Layout, Merge, Mixture, Norm, Precision, Weights,
+};
 use crate::models::embeddings::Position;
 use crate::models::files::Tensors;
 
@@ -55,7 +57,7 @@ impl<B: Backend> Decoder<B> {
         Ok(Self { config, layers, norm })
     }
 
-    /// Tells the device of the next pass. This cannot be part of a graph.
+    /// Tells the device of the next pass. This cannot be part of a padded step.
     pub fn prepare(
         &self,
         b: &mut B,
@@ -88,16 +90,13 @@ impl<B: Backend> Decoder<B> {
                 between(b, index, x);
             }
             b.normed_linear(x, &layer.attention_norm, &mut s.normed, &layer.qkv, &mut s.wide);
-            if let Some(norms) = &layer.head_norms {
-                b.norm_heads(&mut s.wide, norms);
-            }
             let rotary = (!self.config.unrotated_layers.contains(&index)).then_some(&s.rotary);
-            b.store_kv(&mut s.wide, rotary, &s.batch, kv, index);
+            let preparation = HeadPreparation { norm: layer.head_norms.as_ref(), rotary };
             if is_last && !s.wants_any {
-                return;
+                return b.prepare_and_store(&mut s.wide, &preparation, &s.batch, kv, index);
             }
             let attention = Attention { layer: index, heads: self.config.heads, causal: true, relative: None };
-            b.attend(&s.wide, &attention, &s.batch, kv, &mut s.attended);
+            b.self_attend(&mut s.wide, &preparation, &attention, (&s.batch, kv), &mut s.attended);
             b.linear(&s.attended, &layer.out, x, Merge::ADD);
             if let Some(out) = out.take_if(|_| is_last) {
                 // No later layer reads the other rows.
@@ -203,7 +202,8 @@ impl Source<'_> {
         // It is small, and a rounded score would choose another expert.
         let mut scores = vec![(self.name("mlp.gate"), routing.experts)];
         scores.extend((routing.shared > 0).then(|| (self.name("mlp.shared_expert_gate"), 1)));
-        let router = self.tensors.joined(b, &scores, self.config.width, Activation::None, Precision::F32)?;
+        let router =
+            self.tensors.joined(b, &scores, self.config.width, Activation::None, self.precision.at_least_f32())?;
         Ok(Mlp::Routed { router, mixture: Mixture { up: b.experts(up), down: b.experts(down), routing } })
     }
 }

@@ -25,6 +25,7 @@ pub use config::Config;
 pub(super) use decoder::{Decoder, Pass};
 pub use entry::Entry;
 pub use generation_config::GenerationConfig;
+pub(super) use rotary::Rotary;
 
 pub struct Llama<B: Backend> {
     pub config: Config,
@@ -68,7 +69,7 @@ impl<B: Backend> Llama<B> {
         let (Scratch { tokens, pass, logits, media_rows, states }, width) = (s, self.config.width);
         self.decoder.prepare(b, &step.layout, step.positions(), &step.wanted, pass);
         b.write_indices(&step.tokens, tokens);
-        b.graph(step.layout.only_decodes() && step.media.is_empty(), |b| {
+        b.padded(step.layout.only_decodes() && step.media.is_empty(), |b| {
             b.embed(&self.embeddings, tokens, &mut pass.x);
             for (first, item, rows) in &step.media {
                 let values: Vec<f32> = rows.clone().flat_map(|row| &item.row(row)[..width]).copied().collect();

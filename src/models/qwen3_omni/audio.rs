@@ -126,7 +126,7 @@ impl<B: Backend> AudioEncoder<B> {
 
         let name = |part: &str| format!("{PREFIX}.{part}");
         let mut conv = |layer: &str, inputs: usize| {
-            tensors.matrix(b, &name(layer), Precision::F32, || {
+            tensors.matrix(b, &name(layer), precision.at_least_f32(), || {
                 let values = tensors.values(&name(&format!("{layer}.weight")), &[channels, inputs, 3, 3])?;
                 let bias = tensors.values(&name(&format!("{layer}.bias")), &[channels])?;
                 Ok(Weights { inputs: 9 * inputs, taps: 1, ..conv_weights(&values, Some(bias), inputs, 9) }

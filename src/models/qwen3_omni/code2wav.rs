@@ -27,8 +27,8 @@ const MAX_SLOTS: usize = 1024;
 /// The most frames of a step, on a device that is shared and on one that is not. They bound its scratch memory too.
 const SHARED_STEP_FRAMES: usize = 8;
 const STEP_FRAMES: usize = 256;
-/// With more frames than this, steps are seldom of one size, and launches are little of their time.
-const GRAPH_FRAMES: usize = 64;
+/// With more frames than this, steps are seldom of one size, and padding would only add work.
+const PADDED_FRAMES: usize = 64;
 
 /// A chunk of a reply, from the talker.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -86,7 +86,8 @@ pub struct Memory<B: Backend> {
 }
 
 impl<B: Backend> Code2wav<B> {
-    pub fn new(b: &mut B, json: &Value, tensors: &Tensors) -> Result<Self> {
+    pub fn new(b: &mut B, json: &Value, tensors: &Tensors, precision: Precision) -> Result<Self> {
+        let precision = precision.at_least_f32();
         let config: Config = section(json, "/code2wav_config")?;
         ensure_in_range("code2wav", &[config.codebook_size, config.num_quantizers, config.sliding_window])?;
         let layers = llama::Config::of_decoder(&json["code2wav_config"], "code2wav.pre_transformer")?;
@@ -95,8 +96,8 @@ impl<B: Backend> Code2wav<B> {
         codes.iter_mut().for_each(|value| *value /= groups as f32);
         Ok(Self {
             codes: b.tensor(&codes, width),
-            transformer: Decoder::load(b, llama::Config { scales_layers: true, ..layers }, tensors, Precision::F32)?,
-            vocoder: Vocoder::new(b, &section(json, "/code2wav_config")?, tensors)?,
+            transformer: Decoder::load(b, llama::Config { scales_layers: true, ..layers }, tensors, precision)?,
+            vocoder: Vocoder::new(b, &section(json, "/code2wav_config")?, tensors, precision)?,
             config,
         })
     }
@@ -140,7 +141,7 @@ impl<B: Backend> Code2wav<B> {
         self.transformer.prepare(b, layout, positions, &Vec::from_iter(0..layout.rows() as u32), &mut m.pass);
         b.write_indices(codes, &mut m.codes);
         b.sum_rows(&self.codes, &m.codes, self.groups(), &mut m.pass.x);
-        b.graph(layout.rows() <= GRAPH_FRAMES, |b| {
+        b.padded(layout.rows() <= PADDED_FRAMES, |b| {
             self.transformer.run(b, &mut m.kv, &mut m.pass, |_, _, _| {});
             b.norm(&m.pass.out, &self.transformer.norm, Activation::None, &mut m.hidden, false);
         });

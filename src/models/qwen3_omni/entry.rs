@@ -25,7 +25,7 @@ impl Architecture for Entry {
     fn model_types(part: Part) -> &'static [&'static str] {
         match part {
             Part::AudioEncoder | Part::Synthesiser => &[MODEL_TYPE],
-            Part::Recogniser | Part::VisionEncoder | Part::Decoder => &[],
+            _ => &[],
         }
     }
 
@@ -95,6 +95,6 @@ fn speech<B: Backend>(
     };
     Ok((
         Talker::new(b, source.json, tensors, source.precision(), settings, tokenise)?,
-        Code2wav::new(b, source.json, tensors)?,
+        Code2wav::new(b, source.json, tensors, source.precision())?,
     ))
 }

@@ -50,7 +50,7 @@ pub fn load_talker<B: Backend>(b: &mut B, is_random: bool) -> Talker<B> {
 
 fn load_code2wav<B: Backend>(b: &mut B) -> Code2wav<B> {
     let (_, json, tensors) = checkpoint();
-    Code2wav::new(b, &json, &tensors).unwrap()
+    Code2wav::new(b, &json, &tensors, Precision::F32).unwrap()
 }
 
 pub fn script(asked: Arc<Prompt>, tokens: &[u32]) -> Vec<Text> {
@@ -116,7 +116,7 @@ fn replies_that_share_steps_on_a_gpu_sound_as_they_would_alone() {
 
 /// The later ones make the slots and the cache grow while the first are under way, and then all are used again.
 fn assert_memory_grows<B: Backend>(b: &mut B, tolerance: f32) {
-    let code2wav = Code2wav::new(b, &trial::config(), &Tensors::random()).unwrap();
+    let code2wav = Code2wav::new(b, &trial::config(), &Tensors::random(), Precision::F32).unwrap();
     let reply = |index: usize| {
         let frames = random_frames(index % 2, 6).into_iter().map(|codes| vec![codes[0] % 8, codes[1] % 8]);
         chunks(&Vec::from_iter(frames), 3)

@@ -77,7 +77,7 @@ impl<B: Backend> Omni<B> {
             hearing: AudioEncoder::new(&mut b, &json, &tensors, Precision::F32).unwrap(),
             sight: VisionEncoder::new(&mut b, &json, &tensors, Precision::F32, MAX_TOKENS).unwrap(),
             talker: load_talker(&mut b, false),
-            code2wav: Code2wav::new(&mut b, &json, &tensors).unwrap(),
+            code2wav: Code2wav::new(&mut b, &json, &tensors, Precision::F32).unwrap(),
             b,
             chat,
             thinker,
@@ -299,7 +299,7 @@ fn the_tensors_that_are_loaded_are_those_of_the_full_size_model() {
             Llama::new(b, llama::Config::from_json(json)?, tensors, precision)?;
             let settings = talker::Settings { voices: Vec::new(), ..trial::talker_settings("") };
             Talker::new(b, json, tensors, precision, settings, Arc::new(|_| Ok(Vec::new())))?;
-            Code2wav::new(b, json, tensors)
+            Code2wav::new(b, json, tensors, Precision::F32)
         })
         .unwrap()
     };

@@ -67,7 +67,7 @@ pub fn omni<B: Backend>(b: &mut B, precision: Precision) -> Result<Trial<B>> {
     let hearing = AudioEncoder::new(b, json, tensors, precision)?;
     let sight = VisionEncoder::new(b, json, tensors, precision, 6)?;
     let thinker = Llama::new(b, llama::Config::from_json(json)?, tensors, precision)?;
-    let (talker, code2wav) = (talker(b, json, tensors, precision)?, Code2wav::new(b, json, tensors)?);
+    let (talker, code2wav) = (talker(b, json, tensors, precision)?, Code2wav::new(b, json, tensors, precision)?);
     Ok(Box::new(move |b| {
         let rng = &mut fastrand::Rng::with_seed(1);
         let heard = hearing.embed(b, &mut Slots::default(), &random(rng, 8000, 0.5).into());

@@ -109,13 +109,13 @@ impl<B: Backend> Layer<B> {
 }
 
 impl<B: Backend> Vocoder<B> {
-    pub fn new(b: &mut B, config: &Config, tensors: &Tensors) -> Result<Self> {
+    pub fn new(b: &mut B, config: &Config, tensors: &Tensors, precision: Precision) -> Result<Self> {
         let Config { hidden_size: width, decoder_dim: mut channels, ref upsampling_ratios, ref upsample_rates } =
             *config;
         let hop = config.hop()?;
         ensure_in_range("vocoder", &[width, channels])?;
         ensure!(upsample_rates.len() <= channels.ilog2() as usize, "the vocoder halves its channels too often");
-        let (source, mut layers) = (Source(tensors), Vec::new());
+        let (source, mut layers) = (Source(tensors, precision), Vec::new());
         for (index, &rate) in upsampling_ratios.iter().enumerate() {
             layers.push((source.stretch(b, &format!("upsample.{index}.0"), [width, width], 1, rate)?, width));
             layers.push((source.conv_next(b, &format!("code2wav.upsample.{index}.1"), width)?, width));
@@ -202,7 +202,7 @@ impl<B: Backend> Vocoder<B> {
     }
 }
 
-struct Source<'a>(&'a Tensors);
+struct Source<'a>(&'a Tensors, Precision);
 
 impl Source<'_> {
     fn conv<B: Backend>(
@@ -213,7 +213,7 @@ impl Source<'_> {
         taps: usize,
     ) -> Result<B::Matrix> {
         let name = format!("code2wav.{layer}.conv");
-        self.0.matrix(b, &name, Precision::F32, || self.0.conv(&name, outputs, inputs, taps))
+        self.0.matrix(b, &name, self.1, || self.0.conv(&name, outputs, inputs, taps))
     }
 
     /// Both parameters are stored as logarithms, and the second is a divisor.
@@ -232,7 +232,7 @@ impl Source<'_> {
         rate: usize,
     ) -> Result<Layer<B>> {
         let name = format!("code2wav.{layer}.conv");
-        let matrix = self.0.matrix(b, &name, Precision::F32, || {
+        let matrix = self.0.matrix(b, &name, self.1, || {
             let stored = self.0.values(&format!("{name}.weight"), &[inputs, outputs, taps * rate])?;
             // The later row of input is under the earlier part of the kernel.
             let values = (0..stored.len()).map(|at| {
@@ -248,16 +248,16 @@ impl Source<'_> {
     fn conv_next<B: Backend>(&self, b: &mut B, layer: &str, width: usize) -> Result<Layer<B>> {
         let (tensors, name) = (self.0, |part: &str| format!("{layer}.{part}"));
         // Each channel reads only itself. As a whole matrix that is a fiftieth of the vocoder's work, and needs no kernel.
-        let conv = tensors.matrix(b, &name("dwconv"), Precision::F32, || {
+        let conv = tensors.matrix(b, &name("dwconv"), self.1, || {
             let own = tensors.conv(&name("dwconv.conv"), width, 1, TAPS)?;
             let mut values = vec![0.0; own.values.len() * width];
             own.values.iter().enumerate().for_each(|(at, &value)| values[at * width + at / TAPS] = value);
             Ok(Weights { values, inputs: width, ..own })
         })?;
-        let narrow = tensors.matrix(b, &name("pwconv2"), Precision::F32, || {
+        let narrow = tensors.matrix(b, &name("pwconv2"), self.1, || {
             Ok(tensors.linear(&name("pwconv2"), width, 4 * width)?.scaled(&tensors.values(&name("gamma"), &[width])?))
         })?;
-        let widen = tensors.joined(b, &[(name("pwconv1"), 4 * width)], width, Activation::Gelu, Precision::F32)?;
+        let widen = tensors.joined(b, &[(name("pwconv1"), 4 * width)], width, Activation::Gelu, self.1)?;
         Ok(Layer::ConvNext { conv, norm: tensors.norm(b, &name("norm"), width, 1e-6)?, widen, narrow })
     }
 }

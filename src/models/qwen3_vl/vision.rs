@@ -144,7 +144,7 @@ impl<B: Backend> VisionEncoder<B> {
         mergers.push(merger("merger", width)?);
         outputs.push(depth - 1);
         // Faint edges are small differences between large pixel values, which int8 would round away.
-        let patches = tensors.matrix(b, &name("patch_embed"), Precision::F32, || {
+        let patches = tensors.matrix(b, &name("patch_embed"), precision.at_least_f32(), || {
             let values = tensors.values(&name("patch_embed.proj.weight"), &[width, 3, FRAMES, patch, patch])?;
             let bias = Some(tensors.values(&name("patch_embed.proj.bias"), &[width])?);
             Ok(Weights { values, bias, inputs: 3 * FRAMES * patch * patch, taps: 1, activation: Activation::None })

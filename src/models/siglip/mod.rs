@@ -116,7 +116,7 @@ impl<B: Backend> Siglip<B> {
                 max_windows: usize::MAX,
             },
             // Faint edges are small differences between large pixel values, which int8 would round away.
-            patches: b.matrix(&patches, Precision::F32),
+            patches: b.matrix(&patches, precision.at_least_f32()),
             positions: b.tensor(&positions, width),
             norm: tensors.norm(b, &name("post_layernorm"), width, epsilon)?,
             connector: tensors.joined(b, &connector, width * scale * scale, Activation::None, precision)?,

@@ -177,7 +177,7 @@ impl<B: Backend> Network<B> {
             },
             convs: [
                 // Small, and its inputs are not yet normalised.
-                b.matrix(&conv("model.encoder.conv1", config.num_mel_bins)?, Precision::F32),
+                b.matrix(&conv("model.encoder.conv1", config.num_mel_bins)?, precision.at_least_f32()),
                 tensors.matrix(b, "model.encoder.conv2", precision, || conv("model.encoder.conv2", width))?,
             ],
             audio_positions: b.tensor(&positions("encoder", AUDIO_POSITIONS)?, width),
@@ -231,7 +231,7 @@ impl<B: Backend> Network<B> {
         for (values, indices) in [&input.tokens, &input.positions, &input.wanted].into_iter().zip(&mut s.indices) {
             b.write_indices(values, indices);
         }
-        b.graph(input.text.only_decodes(), |b| self.run_decoder(b, queries, kv, s));
+        b.padded(input.text.only_decodes(), |b| self.run_decoder(b, queries, kv, s));
     }
 
     fn run_decoder(&self, b: &mut B, queries: &[(usize, B::Matrix)], kv: &mut B::Kv, s: &mut Scratch<B>) {

@@ -116,12 +116,13 @@ impl Wire {
     }
 
     fn capabilities(&self, settings: &Settings) -> Value {
+        // Without a model that was trained for duplex, a turn policy decides when to speak.
+        let is_duplex = self.server.is_duplex;
         let mut capabilities = json!({
             "chunk_period_ms": settings.unit_ms,
-            // A turn policy decides when to speak. No model here was trained for duplex.
-            "implementation_level": "turn_based_duplex",
-            "adapter_patterns": ["turn_commit"],
-            "signal_sources": ["client_event", "server_policy"],
+            "implementation_level": if is_duplex { "model_native_duplex" } else { "turn_based_duplex" },
+            "adapter_patterns": [if is_duplex { "scheduler_data_plane" } else { "turn_commit" }],
+            "signal_sources": if is_duplex { ["model_native", "client_event"] } else { ["client_event", "server_policy"] },
             "required_input_modalities": ["audio"],
             "optional_input_modalities": self.server.can_see.then_some("video").as_slice(),
             "input_modes": ["append_audio_chunk"],
@@ -133,9 +134,9 @@ impl Wire {
             "strict_packets": self.server.strict_packets,
         });
         let always = "audio_truncate barge_in client_commit external_turn_signal independent_io_streams input_append \
-            playback_ack realtime_endpoint reencode_context session_adapter session_lease turn_commit_only";
+            playback_ack realtime_endpoint session_adapter session_lease";
         let never = "concurrent_turn_requests core_kv_lease core_resumable_request kv_lease \
-            model_internal_state model_native_turn_policy replace_latest_chunk rollback_to_checkpoint \
+            replace_latest_chunk rollback_to_checkpoint \
             scheduler_native_append stage_connector_handoff stage_resumption voice_cloning";
         for (names, holds) in [
             (always, true),
@@ -143,7 +144,10 @@ impl Wire {
             ("image_input", self.server.can_see),
             ("session_resume", settings.conduct.resumable),
             ("multi_session multi_session_same_replica", self.server.max_sessions > 1),
-            ("auto_response text_only_turn", self.server.can_reply),
+            ("auto_response", self.server.can_reply),
+            ("text_only_turn", self.server.can_reply && !is_duplex),
+            ("reencode_context turn_commit_only", !is_duplex),
+            ("model_internal_state model_native_turn_policy", is_duplex),
         ] {
             names.split(' ').for_each(|name| capabilities[format!("supports_{name}")] = holds.into());
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::backlog::{Backlog, Pending};
 use super::context::Context;
 use super::floor::Caller;
-use crate::engine::Transcript;
+use crate::engine::{DuplexUnit, Transcript};
 use crate::media::{Echo, FRAME};
 use crate::models::vad::{FAINT_SPEECH, SHORTEST_WORD};
 use crate::protocol::*;
@@ -67,7 +67,9 @@ pub enum Commitment {
 }
 
 fn rules(cx: &Context) -> Rules {
-    let detection = detection(&cx.settings);
+    // Nothing may keep a full-duplex model's audio waiting, and only that model stops its own speech.
+    let plain = |own| TurnDetection { semantic: None, interrupt_response: false, ..own };
+    let detection = detection(&cx.settings).map(|own| if cx.policy().model_decides() { plain(own) } else { own });
     let manual = TurnDetection { min_speech_ms: 0, interrupt_response: false, ..TurnDetection::default() };
     Rules {
         detection: detection.unwrap_or(manual),
@@ -86,6 +88,10 @@ impl AudioInput {
     /// Records a unit, and queues its frames to be heard one by one.
     pub fn handle_unit(&mut self, cx: &mut Context, unit: Unit, is_replying: bool, backlog: &mut Backlog) {
         let (Unit { span, mut samples, frames, hints, is_final }, rules) = (unit, rules(cx));
+        if cx.policy().model_decides() && self.untaken().count() as u64 >= rules.longest_turn && !rules.ends_turns {
+            // The model has heard it, and a client need never commit.
+            self.consume(self.position());
+        }
         if !rules.ends_turns && self.untaken().count() as u64 >= rules.longest_turn {
             if !std::mem::replace(&mut self.uncommitted.is_overflowing, true) {
                 let limit = cx.config.max_turn_s;
@@ -108,9 +114,16 @@ impl AudioInput {
         }
         self.recording.append(span.start, &samples[..(span.end - span.start) as usize]);
         backlog.push(Pending::Hints(hints));
+        // A full-duplex model keeps pace with the detector, so that a turn has its words by the time that it ends.
+        let heard = if cx.policy().model_decides() { &samples[..(span.end - span.start) as usize] } else { &[] };
+        let mut sounds = heard.chunks(DuplexUnit::SAMPLES).zip((span.start..).step_by(DuplexUnit::SAMPLES)).peekable();
         for frame in frames {
+            while let Some((sound, _)) = sounds.next_if(|(sound, start)| start + (sound.len() as u64) < frame.end) {
+                backlog.push(Pending::Sound(sound.into()));
+            }
             backlog.push(Pending::Frame(Frame { score: if is_dropped { 0.0 } else { frame.score }, ..frame }));
         }
+        sounds.for_each(|(sound, _)| backlog.push(Pending::Sound(sound.into())));
         if cx.policy().decides_each_unit() {
             let [audio_start_ms, audio_end_ms] = [span.start, span.end].map(|position| position / SAMPLES_PER_MS);
             cx.stamp.unit = Some(UnitMark { index: self.units, audio_start_ms, audio_end_ms });
@@ -143,6 +156,13 @@ impl AudioInput {
             self.turns.overrule(OverlapReason::Speech);
         }
         barges_in
+    }
+
+    /// More of the caller's words, from a model that transcribes as it listens.
+    pub fn handle_words(&mut self, words: &str) {
+        if self.uncommitted.hinted_words.len() < MAX_HINTED_BYTES {
+            self.uncommitted.hinted_words += words;
+        }
     }
 
     pub fn handle_frame(&mut self, cx: &Context, Frame { end, score: detected }: Frame, over: Over) {
@@ -270,6 +290,11 @@ impl AudioInput {
 
     pub fn handle_close(&mut self, closing: Closing) {
         self.turns.close(closing, self.position());
+    }
+
+    /// Ends any turn at the last frame that the detector has heard.
+    pub fn handle_answer(&mut self) {
+        self.turns.close(Closing::Stall, self.turns.now());
     }
 
     /// The detector has been switched on or off.

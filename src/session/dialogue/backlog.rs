@@ -9,6 +9,10 @@ use crate::session::turns::Closing;
 pub enum Pending {
     Hints(Hints),
     Frame(Frame),
+    /// A unit's samples, for a full-duplex model. It keeps its own time, so no command drops them.
+    Sound(Vec<f32>),
+    /// Tells that model that the caller has stopped.
+    Stop,
     /// The end of a unit that needs a decision. If a commit follows it, the decision comes after that.
     UnitEnd {
         is_final: bool,

@@ -88,6 +88,9 @@ impl Dialogue {
             self.speculator.forget_prefix();
         }
         cx.settings = new;
+        if self.duplex.handle_settings(cx) {
+            self.end_responses(ResponseStatus::Cancelled(CancelReason::Client));
+        }
     }
 
     fn commit(&mut self, commit: Commit) -> Result<(), Error> {
@@ -129,7 +132,10 @@ impl Dialogue {
 
     fn create_response(&mut self, options: ResponseOptions) -> Result<(), Error> {
         let (is_plain, has_input) = (options == ResponseOptions::default(), self.commits.is_unanswered());
-        if self.cx.settings.conduct.response_needs_input && !has_input && !self.responses.is_generating() {
+        if self.cx.policy().model_decides() && !options.out_of_band && options.input.is_none() {
+            self.duplex.expect_turn(&self.cx, true);
+            Ok(())
+        } else if self.cx.settings.conduct.response_needs_input && !has_input && !self.responses.is_generating() {
             self.cx.policy().respond_to_nothing()
         } else if is_plain && !has_input && self.responses.handle_request() {
             Ok(())
@@ -152,6 +158,7 @@ impl Dialogue {
                 }
                 self.responses.stop(&mut self.cx, &mut self.conversation, &self.vision, &[id], CancelReason::Client);
             }
+            None if response_id.is_none() && self.duplex.awaits_turn() => self.duplex.handle_interruption(),
             None if response_id.is_none() && discards_turn && self.waive_reply() => {}
             None => return Err(Error::new(Code::ResponseNotActive, "there is no such active response to cancel")),
         }
@@ -162,7 +169,13 @@ impl Dialogue {
         let (item, recordings) = items::read_item(&self.cx, new)?;
         let call_id = if let ItemKind::FunctionCallOutput { call_id, .. } = &item.kind { Some(call_id) } else { None };
         call_id.map_or(Ok(()), |id| self.calls.check_result(&self.conversation, id))?;
+        let for_model = match &item.kind {
+            ItemKind::FunctionCallOutput { output, .. } if self.cx.policy().model_decides() => Some(output),
+            _ => None,
+        };
+        for_model.map_or(Ok(()), |output| self.duplex.check_result(output))?;
         let previous_item_id = self.conversation.insert(item.clone(), place)?;
+        for_model.into_iter().for_each(|output| self.duplex.handle_result(&self.cx, output.clone()));
         if call_id.is_some_and(|id| self.calls.handle_result(id)) && self.cx.policy().continues_after_calls() {
             self.commits.owe_reply(self.cx.now);
         }

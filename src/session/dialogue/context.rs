@@ -50,7 +50,7 @@ impl Context {
     }
 
     pub fn policy(&self) -> &'static dyn Policy {
-        policy::of(&self.settings)
+        policy::of(&self.settings, self.capabilities.is_duplex())
     }
 
     pub fn reports_decisions(&self) -> bool {

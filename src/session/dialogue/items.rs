@@ -11,7 +11,17 @@ use crate::session::playback::PlaybackLog;
 
 pub type Recordings = Vec<(Arc<[f32]>, Destination)>;
 
+pub fn speech_only() -> Error {
+    let message =
+        "this full-duplex model takes only live audio and function results, and decides for itself when to speak";
+    Error::new(Code::Unsupported, message)
+}
+
 pub fn read_item(cx: &Context, new: NewItem) -> Result<(Item, Recordings), Error> {
+    let is_result = matches!(new.kind, ItemKind::FunctionCallOutput { .. });
+    if cx.capabilities.is_duplex() && cx.policy().replies() && !is_result {
+        return Err(speech_only());
+    }
     check_images(cx, new.content.iter().filter(|part| matches!(part, NewPart::Image(_))).count())?;
     let (id, mut content, mut recordings) = (new.id.unwrap_or_else(|| new_id("item")), Vec::new(), Vec::new());
     for (index, part) in new.content.into_iter().enumerate() {

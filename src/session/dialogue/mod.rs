@@ -10,11 +10,13 @@ mod captions;
 mod commands;
 mod commits;
 mod context;
+mod duplex;
 mod floor;
 mod items;
 mod language;
 mod policy;
 mod prompt;
+mod relay;
 mod responses;
 mod speculator;
 mod transcriber;
@@ -33,7 +35,7 @@ use super::settings::detection;
 use super::turns::{Closing, Cue};
 use super::watch::Watch;
 use crate::config;
-use crate::engine::{Capabilities, Embeddings, Full, JobError, JobId, Progress, Report, Transcript, Urgency};
+use crate::engine::{Capabilities, Embeddings, Full, JobError, JobId, Progress, Report, Transcript, Turn, Urgency};
 use crate::media::{Picture, PictureError, Pixels, Thumbnail};
 use crate::protocol::*;
 use audio_input::AudioInput;
@@ -41,8 +43,10 @@ use backlog::{Backlog, Pending};
 use calls::Calls;
 use commits::Commits;
 use context::Context;
+use duplex::{Duplex, DuplexEvent};
 use floor::{Caller, Floor};
 use prompt::Prompt;
+use relay::Relay;
 use responses::{Cause, ResponseEvent, Responses, Sources};
 use speculator::Speculator;
 use transcriber::{Destination, Transcriber, TranscriptEvent};
@@ -65,6 +69,7 @@ pub struct Dialogue {
     commits: Commits,
     responses: Responses,
     calls: Calls,
+    duplex: Duplex,
     speculator: Speculator,
     vision: Vision,
     watch: Watch,
@@ -89,6 +94,7 @@ impl Dialogue {
             commits: Commits::default(),
             responses: Responses::default(),
             calls: Calls::default(),
+            duplex: Duplex::default(),
             speculator: Speculator::default(),
             vision: Vision::new(now),
             watch: Watch::default(),
@@ -129,7 +135,7 @@ impl Dialogue {
 
     /// Whether the client waits for the engine, in the conversation or for a response outside it.
     fn is_working(&self) -> bool {
-        self.floor().awaits_engine() || !self.responses.is_empty()
+        self.floor().awaits_engine() || !self.responses.is_empty() || self.duplex.awaits_turn()
     }
 
     pub fn handle_input(&mut self, input: Input, now: Instant) {
@@ -152,13 +158,13 @@ impl Dialogue {
                 }
             }
             Input::Frame(picture) => self.vision.handle_live_frame(now, picture),
-            Input::Stalled => self.backlog.push(Pending::Close(Closing::Stall)),
+            Input::Stalled => self.close_turn(Closing::Stall),
             Input::Settings { settings, is_acknowledged } => {
                 self.backlog.push(Pending::Settings { settings, is_acknowledged })
             }
             Input::Request(request) => {
                 if let Command::Commit(_) | Command::Query { .. } = request.command {
-                    self.backlog.push(Pending::Close(Closing::Commit));
+                    self.close_turn(Closing::Commit);
                 }
                 self.backlog.push(Pending::Request(request));
             }
@@ -173,6 +179,7 @@ impl Dialogue {
             Some((Owner::Transcriber, report)) => self.transcriber.handle_report(&mut self.cx, job, report),
             Some((Owner::Responses, report)) => self.responses.handle_report(job, report),
             Some((Owner::Speculator, report)) => self.speculator.handle_report(job, report),
+            Some((Owner::Duplex, report)) => self.duplex.handle_report(&mut self.cx, report),
             Some((Owner::Vision, report)) => self.take_embeddings(report),
             Some((Owner::Watch, report)) => {
                 if let Err(cause) = self.watch.report(job, report) {
@@ -221,6 +228,7 @@ impl Dialogue {
     pub fn handle_timeout(&mut self, now: Instant) {
         self.cx.now = now;
         self.cx.jobs.retry(now);
+        self.duplex.handle_timeout(&mut self.cx);
         if self.calls.handle_timeout(&mut self.cx) && self.cx.policy().continues_after_calls() {
             self.commits.owe_reply(now);
         }
@@ -265,7 +273,7 @@ impl Dialogue {
     pub fn poll_timeout(&self) -> Option<Instant> {
         let own = [self.idle_deadline(), self.narration_deadline(), self.transcriber.poll_timeout(&self.cx)];
         let others = [self.cx.jobs.next_retry(), self.speculator.poll_timeout(), self.calls.poll_timeout()];
-        own.into_iter().chain(others).flatten().min()
+        own.into_iter().chain(others).chain([self.duplex.poll_timeout()]).flatten().min()
     }
 
     pub fn settings(&self) -> &Settings {
@@ -306,12 +314,20 @@ impl Dialogue {
 
     // From input to turns.
 
+    fn close_turn(&mut self, closing: Closing) {
+        if self.cx.policy().model_decides() {
+            self.backlog.push(Pending::Stop);
+        }
+        self.backlog.push(Pending::Close(closing));
+    }
+
     fn is_ready(&self) -> bool {
         self.backlog.is_empty() && !self.awaits_verdict() && self.transcriber.has_room(&self.cx)
     }
 
     fn awaits_verdict(&self) -> bool {
-        self.audio.awaits_verdict(&self.cx) || self.transcriber.awaits_piece() || self.vision.awaits_filter()
+        let awaits_hearing = self.audio.awaits_verdict(&self.cx) || self.transcriber.awaits_piece();
+        awaits_hearing || self.vision.awaits_filter() || self.duplex.is_stepping()
     }
 
     fn work_off_backlog(&mut self) {
@@ -319,6 +335,8 @@ impl Dialogue {
             self.route_events();
             if let Some(cue) = self.audio.poll_cue(&mut self.cx) {
                 self.follow(cue);
+            } else if let Some(event) = self.duplex.poll_event() {
+                self.follow_model(event);
             } else if self.awaits_verdict() {
                 return self.transcriber.hasten_draft(&mut self.cx);
             } else if let Some(pending) = self.backlog.pop() {
@@ -338,6 +356,11 @@ impl Dialogue {
                 }
             }
             Pending::Frame(frame) => audio.handle_frame(cx, frame, responses.spoken_over(cx.now)),
+            Pending::Sound(samples) => {
+                let must_listen = audio.must_listen(cx);
+                self.duplex.handle_sound(cx, &samples, must_listen);
+            }
+            Pending::Stop => self.duplex.handle_stop(cx),
             Pending::UnitEnd { is_final } => {
                 self.run_responses();
                 self.open_due_reply();
@@ -369,14 +392,46 @@ impl Dialogue {
             }
             Cue::Check(span) => transcriber.check(cx, audio, span),
             Cue::Dismissed { .. } => {}
+            // A draft only hastens a reply, and a full-duplex model's waits for no transcript.
+            Cue::Draft(_) if cx.policy().model_decides() => {}
             Cue::Draft(span) => transcriber.handle_pause(cx, audio, span),
             Cue::Resumed => transcriber.handle_resume(cx, audio),
             Cue::Ended(span) => {
                 let is_answered =
                     detection(&cx.settings).is_some_and(|own| own.create_response) && cx.policy().replies();
+                let is_answered = is_answered && !cx.policy().model_decides();
                 self.end_turn(span, is_answered, CommitOutcome::Taken);
             }
         }
+    }
+
+    fn follow_model(&mut self, event: DuplexEvent) {
+        if let DuplexEvent::Frame(frame) = &event {
+            self.audio.handle_words(&frame.heard);
+            // The model may answer before the detector has ended the caller's turn, which belongs before the answer.
+            if frame.turn != Turn::Listening && !self.responses.is_generating() && self.cx.ends_turns() {
+                self.audio.handle_answer();
+                while let Some(cue) = self.audio.poll_cue(&mut self.cx) {
+                    self.follow(cue);
+                }
+            }
+        }
+        let Self { cx, conversation, responses, commits, vision, .. } = self;
+        let mut relay = Relay { cx, conversation, responses, commits, vision };
+        let outcome = match event {
+            DuplexEvent::Frame(frame) => relay.pass_on(frame),
+            DuplexEvent::Unanswered => relay.say_nothing(),
+            DuplexEvent::Lost(error) => {
+                self.end_responses(ResponseStatus::Failed(error.clone()));
+                Err(Error { message: format!("{}; the model starts afresh", error.message), ..error })
+            }
+            DuplexEvent::Refused(error) => {
+                self.cx.emit(error);
+                return self.cx.emit(Event::Closed { reason: "refused".into() });
+            }
+        };
+        outcome.unwrap_or_else(|error| self.cx.emit(error));
+        self.run_responses();
     }
 
     fn end_turn(&mut self, span: Range<u64>, is_answered: bool, outcome: CommitOutcome) {
@@ -398,7 +453,10 @@ impl Dialogue {
                 ResponseEvent::Started if self.audio.is_in_turn() => {}
                 ResponseEvent::Started => self.vision.handle_question_end(),
                 ResponseEvent::Played(samples) => self.audio.handle_playback(&samples),
-                ResponseEvent::Interrupted => self.calls.handle_interruption(),
+                ResponseEvent::Interrupted => {
+                    self.calls.handle_interruption();
+                    self.duplex.handle_interruption();
+                }
                 ResponseEvent::PlaybackCut => self.audio.handle_playback_stop(),
                 ResponseEvent::Ended(ended) => {
                     self.calls.handle_response_end(&self.cx, &ended.response);
@@ -482,8 +540,9 @@ impl Dialogue {
     fn open_due_reply(&mut self) -> bool {
         let may_open = self.floor() == Floor::ReplyDue && !self.audio.must_listen(&self.cx);
         let Some(since) = may_open.then(|| self.commits.take_reply_due()).flatten() else { return false };
-        // A server that only transcribes owes nothing.
+        // A server that only transcribes owes nothing, and a full-duplex model cannot be made to speak.
         if self.cx.can_reply()
+            && !self.cx.policy().model_decides()
             && let Err(error) = self.open_response(ResponseOptions::default(), Cause::Turn(since))
         {
             self.cx.emit(error);
@@ -506,6 +565,9 @@ impl Dialogue {
 
     fn open_response(&mut self, mut options: ResponseOptions, cause: Cause) -> Result<(), Error> {
         let Self { cx, conversation, responses, vision, transcriber, commits, .. } = self;
+        if cx.capabilities.is_duplex() && cx.policy().replies() {
+            return Err(items::speech_only());
+        }
         let (is_remark, items) = (matches!(cause, Cause::Remark(_)), options.input.take());
         let is_answer = !is_remark && !options.out_of_band;
         let options = responses.admit(cx, options)?;
@@ -535,6 +597,8 @@ impl Dialogue {
     /// Stops whatever the caller can talk over, and says whether there was anything.
     fn interrupt(&mut self, reason: CancelReason) -> bool {
         let ids = self.responses.interruptible(self.cx.now);
+        // A full-duplex model has no response open while it writes a call.
+        self.duplex.handle_interruption();
         self.responses.stop(&mut self.cx, &mut self.conversation, &self.vision, &ids, reason);
         !ids.is_empty()
     }
@@ -566,7 +630,7 @@ impl Dialogue {
 
     fn idle_deadline(&self) -> Option<Instant> {
         let deadline = self.commits.idle_deadline(&self.cx, self.responses.playback().end());
-        deadline.filter(|_| self.floor().is_at_rest() && !self.is_working())
+        deadline.filter(|_| self.floor().is_at_rest() && !self.is_working() && !self.cx.policy().model_decides())
     }
 
     // Pictures and standing requests.
@@ -592,7 +656,8 @@ impl Dialogue {
 
     /// Takes up any standing request in a user's item, and says whether the item deserves an answer.
     fn heed_words(&mut self, item_id: &str, text: &str, is_spoken: bool) -> bool {
-        let takes_requests = self.cx.settings.speaks_first() && self.cx.can_reply();
+        let takes_requests =
+            self.cx.settings.speaks_first() && self.cx.can_reply() && !self.cx.policy().model_decides();
         let view = self.vision.view(&self.cx);
         !takes_requests || self.watch.handle_words(&self.conversation, item_id, text, is_spoken, view)
     }

@@ -2,8 +2,11 @@
 
 use crate::protocol::{Code, CommitOutcome, Error, ListenReason, Mode, Settings};
 
-pub fn of(settings: &Settings) -> &'static dyn Policy {
+/// `is_duplex` on a server whose thinker is a full-duplex model.
+pub fn of(settings: &Settings, is_duplex: bool) -> &'static dyn Policy {
     match (settings.mode, settings.chat.is_some()) {
+        (Mode::Turns, false) if is_duplex => &ModelDuplex { reports_units: false },
+        (Mode::Native, false) if is_duplex => &ModelDuplex { reports_units: true },
         (Mode::Turns, false) => &Cascade,
         (Mode::Native, false) => &NativeDuplex,
         (Mode::Transcription, false) => &Transcription,
@@ -25,6 +28,11 @@ pub enum Answer {
 pub trait Policy {
     fn replies(&self) -> bool {
         true
+    }
+
+    /// Whether a model that hears every frame opens and ends the responses.
+    fn model_decides(&self) -> bool {
+        false
     }
 
     /// Whether turns have live captions though the client has not asked for them.
@@ -174,5 +182,41 @@ impl Policy for NativeDuplex {
 
     fn continues_after_calls(&self) -> bool {
         true
+    }
+}
+
+/// A full-duplex model listens, speaks and yields as it sees fit. The detector only marks the caller's turns for the
+/// transcript.
+struct ModelDuplex {
+    reports_units: bool,
+}
+
+impl Policy for ModelDuplex {
+    fn model_decides(&self) -> bool {
+        true
+    }
+
+    fn decides_each_unit(&self) -> bool {
+        self.reports_units
+    }
+
+    fn speech_may_interrupt(&self) -> bool {
+        false
+    }
+
+    fn commit_needs_audio(&self) -> bool {
+        !self.reports_units
+    }
+
+    fn answer_to_commit(&self, _: bool, _: bool) -> (Answer, CommitOutcome) {
+        (Answer::None, CommitOutcome::Taken)
+    }
+
+    fn decision_on_silence(&self) -> Option<ListenReason> {
+        None
+    }
+
+    fn decision_on_unanswered_commit(&self) -> Option<ListenReason> {
+        self.reports_units.then_some(ListenReason::Decided)
     }
 }

@@ -32,6 +32,8 @@ const SEQUEL_VOICE: u64 = 400 * SAMPLES_PER_MS;
 const LANGUAGE_VOICE: u64 = 1200 * SAMPLES_PER_MS;
 /// Longer audio may be heard in several windows, and some of those may have no speech.
 const ONE_WINDOW: u64 = 20_000 * SAMPLES_PER_MS;
+/// A recogniser that streams is given the open turn whenever it has grown by this much.
+const AHEAD_STEP: u64 = 240 * SAMPLES_PER_MS;
 /// 25 dB. Sound after a draft that is this far below its loudest frame is taken to hold no words.
 const QUIET: f32 = 1.0 / 300.0;
 
@@ -42,6 +44,8 @@ pub struct Transcriber {
     draft: Option<Draft>,
     pieces: Vec<Piece>,
     captions: Captions,
+    /// For a recogniser that streams: the job that is hearing the open turn so far, and where the latest such ended.
+    ahead: (Option<JobId>, u64),
     /// Oldest first, which is the order that they complete in.
     awaited: VecDeque<Awaited>,
     /// The call's language: that of the last turn that was a sentence.
@@ -217,7 +221,9 @@ impl Transcriber {
     }
 
     pub fn handle_report(&mut self, cx: &mut Context, job: JobId, report: Report) {
-        if self.check.take_if(|check| *check == job).is_some() {
+        if self.ahead.0 == Some(job) {
+            self.ahead.0 = None;
+        } else if self.check.take_if(|check| *check == job).is_some() {
             let heard = if let Report::Heard(transcript) = report { Some(transcript) } else { None };
             self.events.push_back(TranscriptEvent::Checked(heard));
         } else if let Some(draft) = self.draft.take_if(|draft| draft.job == job) {
@@ -306,9 +312,21 @@ impl Transcriber {
                 let utterance = self.part_of_turn(cx, audio, window.clone());
                 self.captions.submit(cx, window, utterance);
             }
+            self.hear_ahead(cx, audio);
         }
         let heard = self.draft.as_ref().filter(|draft| draft.transcript.is_some());
         self.captions.send(cx, audio, heard.map(|draft| draft.span.end));
+    }
+
+    fn hear_ahead(&mut self, cx: &mut Context, audio: &AudioInput) {
+        let is_free = self.ahead.0.is_none() && self.check.is_none() && self.captions.turn().is_none();
+        let is_wanted = cx.capabilities.hearing_streams && audio.is_in_turn() && !audio.has_hinted_words();
+        if is_wanted && is_free && audio.position() >= self.ahead.1 + AHEAD_STEP {
+            let start = self.pieces.last().map_or(audio.turn_start(cx), |piece| piece.end);
+            let so_far = self.utterance(cx, audio.samples(start..audio.position()).collect());
+            let job = cx.jobs.submit(Owner::Transcriber, Job::Caption(Utterance { is_unfinished: true, ..so_far }));
+            self.ahead = (Some(job), audio.position());
+        }
     }
 
     pub fn poll_timeout(&self, cx: &Context) -> Option<Instant> {
@@ -442,7 +460,9 @@ impl Transcriber {
         self.pieces.last().map(|piece| piece.transcript.clone()).unwrap_or_default()
     }
 
+    /// The recogniser keeps what it has heard ahead for the next job, which cannot have that while another is at work.
     fn drop_draft(&mut self, cx: &mut Context) {
+        self.ahead.0.take().into_iter().for_each(|job| cx.jobs.cancel(job));
         if let Some(draft) = self.draft.take() {
             cx.jobs.cancel(draft.job);
         }

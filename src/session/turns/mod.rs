@@ -258,6 +258,10 @@ impl Turns {
         *self = Self { now: at, earliest: at, run: 0, turn: None };
     }
 
+    pub fn now(&self) -> u64 {
+        self.now
+    }
+
     /// Where the open turn starts, doubtful or not.
     pub fn start(&self) -> Option<u64> {
         self.turn.as_ref().map(|turn| turn.start)

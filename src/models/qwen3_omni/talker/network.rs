@@ -257,7 +257,7 @@ impl<B: Backend> Network<B> {
         b.sum_rows(&self.codes, codes, groups, summed);
         let (places, states): (Vec<u32>, Vec<&[f32]>) =
             (0..).zip(rows).filter_map(|(place, row)| Some((place, row.state.as_deref()?))).unzip();
-        b.graph(layout.only_decodes() && states.is_empty(), |b| {
+        b.padded(layout.only_decodes() && states.is_empty(), |b| {
             b.embed(&self.words, words, input);
             b.linear(input, &self.from_word[0], wide, Merge::SET);
             b.linear(wide, &self.from_word[1], &mut pass.x, Merge::plus(summed));
@@ -284,7 +284,7 @@ impl<B: Backend> Network<B> {
         self.prepare_places(b, count, s);
         let Scratch { hidden, predictor_kv, places, every_row, sampler, chosen, samples, logits, .. } = s;
         b.write_sampler(rules.iter().copied(), groups, sampler);
-        b.graph(true, |b| {
+        b.padded(true, |b| {
             b.draw(&logits[0], sampler, 0, 0, chosen);
             b.gather(hidden, every_row, &mut places[0].x, false);
             self.predictor.run(b, predictor_kv, &mut places[0], |_, _, _| {});

@@ -106,7 +106,7 @@ impl Responses {
         let is_spoken = |open: &OpenResponse| open.delivery().is_some();
         let awaits_floor = is_spoken(open) && self.open[..index].iter().any(is_spoken);
         let awaits_reading = open.remark().is_none() && open.answers_conversation() && sources.watch.is_reading();
-        if open.job().is_some() || awaits_words || awaits_reading || awaits_floor {
+        if open.has_started() || awaits_words || awaits_reading || awaits_floor {
             return;
         }
         let acknowledgement = || sources.watch.acknowledgement(conversation, &open.response().item.id);
@@ -326,6 +326,13 @@ impl Responses {
 
     pub fn handle_report(&mut self, job: JobId, report: Report) {
         if let Some(open) = self.open.iter_mut().find(|open| open.job() == Some(job)) {
+            open.handle_report(report);
+        }
+    }
+
+    /// For the response that a full-duplex model has open.
+    pub fn relay(&mut self, report: Report) {
+        if let Some(open) = self.open.last_mut() {
             open.handle_report(report);
         }
     }

@@ -24,6 +24,10 @@ pub enum Cause {
     Turn(Instant),
     /// These words are said as they stand, and answer nothing.
     Remark(String),
+    /// A full-duplex model has begun a turn, or with no words has written a call.
+    Model {
+        has_words: bool,
+    },
     /// A video chat's query about these frames.
     Query {
         frames: Vec<(Picture, FrameRecord)>,
@@ -83,6 +87,8 @@ pub struct OpenResponse {
     remark: Option<String>,
     /// The server opened it by itself, and no client has asked for it since.
     is_unasked: bool,
+    /// It has no job, and is given its reports by the session.
+    is_relayed: bool,
     follows_commit: bool,
     asked: Instant,
     job: Option<JobId>,
@@ -151,6 +157,7 @@ impl OpenResponse {
             consumed: None,
             remark: None,
             is_unasked: false,
+            is_relayed: false,
             follows_commit: true,
             asked: cx.now,
             job: None,
@@ -159,6 +166,9 @@ impl OpenResponse {
         };
         match cause {
             Cause::Request => {}
+            Cause::Model { has_words } => {
+                (open.is_relayed, open.response.has_message) = (true, open.response.has_message || has_words);
+            }
             Cause::Turn(ended) => (open.is_unasked, open.asked) = (true, ended),
             Cause::Remark(words) => (open.remark, open.frames) = (Some(words), Frames::Chosen(Vec::new())),
             Cause::Query { frames, reports_frames } => {
@@ -211,6 +221,10 @@ impl OpenResponse {
 
     pub fn job(&self) -> Option<JobId> {
         self.job
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.job.is_some() || self.is_relayed
     }
 
     pub fn last_input(&self) -> JobId {
