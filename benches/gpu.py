@@ -22,6 +22,7 @@ from gpu_models import Pipeline
 from harness import ROOT, SERVER
 
 QUESTIONS = [ROOT / f"tests/fixtures/speech/{name}.flac" for name in ["france", "italy", "japan", "spain", "animal"]]
+PICTURE = ROOT / "tests/fixtures/minicpm-o/tall.png"
 OFFLINE = os.environ | {"HF_HUB_OFFLINE": "1"}
 
 
@@ -162,17 +163,24 @@ class Bench:
             bound = f"and {missed} were not" if missed else "and no more were tried"
             print(f"Callers held: {held}, {bound} (target {pipeline.callers})", flush=True)
 
-    def duplex(self) -> None:
-        sessions, seconds, needs_gib = (2, 1, 0) if self.is_tiny else (64, 120, 48)
+    def duplex(self, config: str, size: tuple[int, int], unit: str, *more: object) -> None:
+        """`size` is the number of sessions, and the seconds that each lasts."""
+        (sessions, seconds), needs_gib = ((2, 1), 0) if self.is_tiny else (size, 48)
         if self.free_gib < needs_gib:
             print(f"Left out: it needs {needs_gib} GiB, and the GPU has {self.free_gib} free")
             return
-        config = self.config("voicechat", gpu_models.voicechat(self.folder, self.is_tiny))
-        flags = ["--config", config, "--random-weights", "--json", "--sessions", sessions, "--seconds", seconds]
+        flags = ["--config", self.config("duplex", config), "--random-weights", "--json", *more]
+        flags += ["--sessions", sessions, "--seconds", seconds]
         found = json.loads(self.run(SERVER, "bench", "duplex", QUESTIONS[0], *flags))
         print(f"Random weights, {sessions} sessions of {seconds} s")
-        print(f"A frame takes {found['frame_ms']:.1f} ms, and the slowest took {found['slowest_frame_ms']:.1f}")
-        print(f"Late frames: {found['late_frames']} of {found['frames']} (target none)", flush=True)
+        print(f"A {unit} takes {found['frame_ms']:.1f} ms, and the slowest took {found['slowest_frame_ms']:.1f}")
+        print(f"Late {unit}s: {found['late_frames']} of {found['frames']} (target none)", flush=True)
+
+    def voicechat(self) -> None:
+        self.duplex(gpu_models.voicechat(self.folder, self.is_tiny), (64, 120), "frame")
+
+    def minicpm(self) -> None:
+        self.duplex(gpu_models.minicpm(self.folder, self.is_tiny), (16, 35), "unit", "--picture", PICTURE)
 
     def holds(self, url: str, callers: int) -> bool | None:
         """By the goals of `bench load`, unless there is no time for a run."""
@@ -217,14 +225,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder), args.device, args.tiny, args.seconds)
         # Nothing else is worth timing on a GPU whose results are wrong.
-        if not bench.part("Kernels", 0.2, bench.kernels):
+        if not bench.part("Kernels", 0.15, bench.kernels):
             sys.exit(1)
         default, omni = gpu_models.pipelines(args.tiny)
         done = [
-            bench.part("The thinker", 0.1, bench.thinker),
-            bench.part("Nemotron VoiceChat", 0.35, bench.duplex),
-            bench.part("Conversations with the default models", 0.12, lambda: bench.conversations(default)),
-            bench.part("Conversations with Qwen3-Omni", 0.23, lambda: bench.conversations(omni)),
+            bench.part("The thinker", 0.08, bench.thinker),
+            bench.part("Nemotron VoiceChat", 0.32, bench.voicechat),
+            bench.part("MiniCPM-o", 0.14, bench.minicpm),
+            bench.part("Conversations with the default models", 0.11, lambda: bench.conversations(default)),
+            bench.part("Conversations with Qwen3-Omni", 0.2, lambda: bench.conversations(omni)),
         ]
     sys.exit(not all(done))
 

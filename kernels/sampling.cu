@@ -9,7 +9,7 @@ struct List {
 
 // As `Rule` of src/compute/sampling.rs has it.
 struct Rule {
-    float temperature, draw, log_min_p, top_p, penalty;
+    float temperature, draw, log_min_p, top_p, penalty, negative_penalty;
     int top_k;
     // The first two have a bit for each token. An empty mask allows them all.
     List mask, earlier, scored;
@@ -97,7 +97,7 @@ pick_tokens(const float* logits, int count, const Rule* rules, const unsigned* l
     };
     const auto logit = [&](int token) {
         const float plain = logits[token];
-        const float weakened = !has(rule.earlier, token) ? plain : plain < 0.0f ? plain * rule.penalty : plain / rule.penalty;
+        const float weakened = !has(rule.earlier, token) ? plain : plain < 0.0f ? plain * rule.negative_penalty : plain / rule.penalty;
         // Adding zero would change the sign of a negative zero, and so its rank.
         const float added = offset(token);
         return added == 0.0f ? weakened : weakened + added;

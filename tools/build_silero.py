@@ -1,9 +1,8 @@
 """Writes Silero VAD's weights for the binary, and for the tests what its own ONNX file gives for a question.
 
-Needs: pip install numpy onnxruntime safetensors soundfile, and pip install --no-deps silero-vad==6.3
+Needs: pip install numpy onnxruntime safetensors soundfile zstandard, and pip install --no-deps silero-vad==6.3
 """
 
-import gzip
 import json
 from importlib.metadata import distribution
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import soundfile
+import zstandard
 from safetensors.numpy import load_file, save
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -22,7 +22,7 @@ def main() -> None:
     # An FFT stands in for its Fourier basis.
     published = load_file(data / "silero_vad_16k.safetensors")
     weights = {name: values.astype(np.float16) for name, values in published.items() if not name.startswith("stft")}
-    (ROOT / "src/models/vad/weights.safetensors.gz").write_bytes(gzip.compress(save(weights), mtime=0))
+    (ROOT / "src/models/vad/weights.safetensors.zst").write_bytes(zstandard.compress(save(weights), 19))
 
     session = onnxruntime.InferenceSession(str(data / "silero_vad.onnx"))
     samples = np.pad(

@@ -4,11 +4,10 @@ They have the names and the order that PyTorch uses. Daily's 8-bit values are ro
 compress to 4.7 bits and the crate stays under 10 MB. That moves the answers half as much as the published model's own
 rounding of its activations does, which is left out here.
 
-Needs: pip install numpy onnx onnxruntime safetensors soundfile transformers
+Needs: pip install numpy onnx onnxruntime safetensors soundfile transformers zstandard
        pip install --no-deps pipecat-ai==1.19.0
 """
 
-import gzip
 import json
 from importlib.metadata import distribution
 from pathlib import Path
@@ -17,6 +16,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import soundfile
+import zstandard
 from safetensors.numpy import save
 from transformers import WhisperFeatureExtractor
 
@@ -85,7 +85,7 @@ def main() -> None:
     coarsen(model.graph)
     weights, positions = tensors(model.graph), "encoder.embed_positions.weight"
     weights[positions] = weights[positions].astype(np.float16)
-    (ROOT / "src/models/smart_turn/weights.safetensors.gz").write_bytes(gzip.compress(save(weights), mtime=0))
+    (ROOT / "src/models/smart_turn/weights.safetensors.zst").write_bytes(zstandard.compress(save(weights), 19))
     del model.graph.value_info[:]
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

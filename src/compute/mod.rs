@@ -148,6 +148,9 @@ pub trait Backend: Sized + Send + 'static {
         kv: &mut Self::Kv,
         layer: usize,
     );
+    /// Closes a gap in each of these sequences, in every layer. The keys that move are rotated by the sequence's row of
+    /// `rotary`, which is as [`Self::store_kv`] takes it. It cannot be padded.
+    fn shift_kv(&mut self, shifts: &[Shift], rotary: &Self::Tensor, kv: &mut Self::Kv);
     /// Scaled dot-product attention for the queries that start each row of `x`.
     fn attend(
         &mut self,

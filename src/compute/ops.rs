@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Shape;
+use super::{PAGE_TOKENS, PageTable, Shape};
 
 /// Weights and activations share one scale for each run of this many inputs.
 pub const QUANT_BLOCK: usize = 64;
@@ -319,6 +319,23 @@ pub struct KvShape {
     pub layers: usize,
     pub heads: usize,
     pub head_dim: usize,
+}
+
+/// One sequence of [`Backend::shift_kv`](super::Backend::shift_kv). Its tokens from `first` on move back by `distance`.
+pub struct Shift {
+    /// No other sequence may share the pages that are written.
+    pub table: PageTable,
+    pub first: usize,
+    /// From one to `first`.
+    pub distance: usize,
+}
+
+impl Shift {
+    /// The page and the slot that each token leaves, and those that it takes, in an order that overwrites none too soon.
+    pub fn moves(&self) -> impl Iterator<Item = [(u32, usize); 2]> {
+        let place = |position: usize| (self.table.pages()[position / PAGE_TOKENS], position % PAGE_TOKENS);
+        (self.first..self.table.len()).map(move |from| [place(from), place(from - self.distance)])
+    }
 }
 
 pub struct Attention<'a, T> {

@@ -31,6 +31,10 @@ impl PageTable {
         self.len
     }
 
+    pub(super) fn pages(&self) -> &[u32] {
+        &self.pages
+    }
+
     /// How many pages these hold between them. A page that is shared has the same place in every table.
     pub fn distinct<'a>(tables: impl Iterator<Item = &'a Self> + Clone) -> usize {
         let own = |(index, table): (usize, &Self)| {

@@ -147,6 +147,16 @@ fn activate(activation: Activation, a: f64, b: f64) -> f32 {
     }) as f32
 }
 
+fn rotate(heads: &mut [f32], angles: &[f32]) {
+    let (dim, (cos, sin)) = (angles.len(), angles.split_at(angles.len() / 2));
+    for head in heads.chunks_mut(dim) {
+        for i in 0..dim / 2 {
+            let (a, b) = (head[i], head[i + dim / 2]);
+            (head[i], head[i + dim / 2]) = (a * cos[i] - b * sin[i], b * cos[i] + a * sin[i]);
+        }
+    }
+}
+
 impl Backend for Reference {
     type Tensor = HostTensor;
     type Indices = Vec<u32>;
@@ -401,21 +411,27 @@ impl Backend for Reference {
     }
 
     fn store_kv(&mut self, x: &mut HostTensor, rotary: Option<&HostTensor>, batch: &Layout, kv: &mut Kv, layer: usize) {
-        let (dim, width, cols) = (kv.shape.head_dim, kv.shape.heads * kv.shape.head_dim, x.cols());
+        let (width, cols) = (kv.shape.heads * kv.shape.head_dim, x.cols());
         for span in batch.spans() {
             for row in span.rows.clone() {
                 let (position, values) = (span.position(row), x.row_mut(row));
                 if let Some(rotary) = rotary {
-                    let (cos, sin) = rotary.row(row).split_at(dim / 2);
-                    for head in values[..cols - width].chunks_mut(dim) {
-                        for i in 0..dim / 2 {
-                            let (a, b) = (head[i], head[i + dim / 2]);
-                            (head[i], head[i + dim / 2]) = (a * cos[i] - b * sin[i], b * cos[i] + a * sin[i]);
-                        }
-                    }
+                    rotate(&mut values[..cols - width], rotary.row(row));
                 }
                 let page = &mut kv.pages[batch.pages(span)[position / PAGE_TOKENS] as usize];
                 page[layer][position % PAGE_TOKENS] = values[cols - 2 * width..].to_vec();
+            }
+        }
+    }
+
+    fn shift_kv(&mut self, shifts: &[Shift], rotary: &HostTensor, kv: &mut Kv) {
+        for (row, shift) in shifts.iter().enumerate() {
+            for [from, to] in shift.moves() {
+                for layer in 0..kv.shape.layers {
+                    let mut token = kv.pages[from.0 as usize][layer][from.1].clone();
+                    rotate(&mut token[..kv.shape.heads * kv.shape.head_dim], rotary.row(row));
+                    kv.pages[to.0 as usize][layer][to.1] = token;
+                }
             }
         }
     }

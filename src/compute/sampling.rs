@@ -16,6 +16,8 @@ pub struct SamplingParams<'a> {
     pub mask: Option<&'a TokenMask>,
     /// Divides the positive logits of the `earlier` tokens and multiplies the negative ones, once each.
     pub repetition_penalty: f32,
+    /// The penalty divides negative logits too, as MiniCPM-o's does.
+    pub divides_negatives: bool,
     pub earlier: &'a [u32],
     /// Tokens in rising order, each with what is then added to its logit.
     pub offsets: &'a [(u32, f32)],
@@ -41,6 +43,7 @@ impl Default for SamplingParams<'_> {
             draw: 0.0,
             mask: None,
             repetition_penalty: 1.0,
+            divides_negatives: false,
             earlier: &[],
             offsets: &[],
             min_p: Self::MIN_P,
@@ -111,6 +114,8 @@ pub(super) struct Rule {
     log_min_p: f32,
     top_p: f32,
     penalty: f32,
+    /// What a negative logit is multiplied by in its place.
+    negative_penalty: f32,
     top_k: usize,
     /// Parts of [`Rules::lists`]. The first two have a bit for each token, and an empty mask allows them all.
     mask: Range<usize>,
@@ -123,11 +128,12 @@ pub(super) struct Rule {
 }
 
 impl Rule {
-    pub const WORDS: usize = 15;
+    pub const WORDS: usize = 16;
 
     /// As `kernels/sampling.cu` reads it.
     pub fn words(&self) -> impl Iterator<Item = u32> {
-        let floats = [self.temperature, self.draw, self.log_min_p, self.top_p, self.penalty].map(f32::to_bits);
+        let floats = [self.temperature, self.draw, self.log_min_p, self.top_p, self.penalty, self.negative_penalty]
+            .map(f32::to_bits);
         let lists = [&self.mask, &self.earlier, &self.scored, &self.offsets]
             .into_iter()
             .flat_map(|list| [list.start, list.len()]);
@@ -176,6 +182,11 @@ impl Rules {
                 log_min_p: own.min_p.ln(),
                 top_p: own.top_p,
                 penalty: own.repetition_penalty,
+                negative_penalty: if own.divides_negatives {
+                    own.repetition_penalty.recip()
+                } else {
+                    own.repetition_penalty
+                },
                 top_k: own.top_k,
                 mask: own.mask.and(latest.clone()).map_or(0..0, |(_, words)| words),
                 offsets: earlier.end..lists.len(),
@@ -254,7 +265,8 @@ impl HostSampler {
             let (logits, is_plain) = (logits.row(row), earlier.is_empty() && offsets.is_empty());
             penalised.clear();
             if !is_plain {
-                let weaken = |logit: f32| if logit < 0.0 { logit * rule.penalty } else { logit / rule.penalty };
+                let weaken =
+                    |logit: f32| if logit < 0.0 { logit * rule.negative_penalty } else { logit / rule.penalty };
                 let all = logits.iter().enumerate();
                 penalised.extend(all.map(|(token, &logit)| if has(earlier, token) { weaken(logit) } else { logit }));
                 for &[token, bits] in offsets.as_chunks().0 {

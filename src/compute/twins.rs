@@ -7,7 +7,7 @@ use super::*;
 pub type Case<B> = fn(&mut B, &mut Rng) -> Vec<f32>;
 
 /// Each with its name, and how many seeds cover its variety.
-pub fn cases<B: Instrument>() -> [(&'static str, u64, Case<B>); 24] {
+pub fn cases<B: Instrument>() -> [(&'static str, u64, Case<B>); 25] {
     [
         ("convolution", 240, conv),
         ("depthwise convolution", 20, depthwise),
@@ -27,6 +27,7 @@ pub fn cases<B: Instrument>() -> [(&'static str, u64, Case<B>); 24] {
         ("attention", 60, attention),
         ("decode step's attention", 16, decode_attention),
         ("sliding window", 8, sliding_window),
+        ("shifted cache", 12, shifted_cache),
         ("padded step", 12, padded_step),
         ("sampling", 20, sampling),
         ("spline", 10, spline),
@@ -344,6 +345,33 @@ fn sliding_window<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     results
 }
 
+/// Sequences that lose some tokens from their middles, and are then attended to.
+fn shifted_cache<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
+    let shape = KvShape { layers: 2, heads: rng.usize(1..3), head_dim: one_of(rng, &[6, 40, 128]) };
+    let (width, mut kv, mut batch) = (shape.heads * shape.head_dim, b.kv(shape, 9), B::Batch::default());
+    let (mut shifts, mut stored, mut kept) = (Vec::new(), Layout::default(), Layout::default());
+    for sequence in 0..rng.usize(1..4) {
+        let (len, first) = (rng.usize(70..96), one_of(rng, &[3, 32, 45, 69]));
+        let distance = one_of(rng, &[1, first / 2, first]);
+        stored.push(len, &PageTable::contiguous(3 * sequence, len));
+        kept.push(2, &PageTable::contiguous(3 * sequence, (len - distance).max(2)));
+        shifts.push(Shift { table: PageTable::contiguous(3 * sequence, len), first, distance });
+    }
+    b.write_batch(&stored, &mut batch);
+    for layer in 0..2 {
+        let mut x = random_tensor(b, rng, stored.rows(), 2 * width);
+        b.store_kv(&mut x, None, &batch, &mut kv, layer);
+    }
+    let (rotary, queries) =
+        (random_tensor(b, rng, shifts.len(), shape.head_dim), random_tensor(b, rng, kept.rows(), width));
+    b.shift_kv(&shifts, &rotary, &mut kv);
+    b.write_batch(&kept, &mut batch);
+    let attention = Attention { layer: rng.usize(..2), heads: shape.heads, causal: true, relative: None };
+    let mut out = B::Tensor::default();
+    b.attend(&queries, &attention, &batch, &kv, &mut out);
+    values(b, &out)
+}
+
 /// Three ragged steps over interleaved pages, each on forks of the last one's sequences. The third only decodes.
 fn attention<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
     let shape = KvShape { layers: 2, heads: rng.usize(1..3), head_dim: one_of(rng, &[6, 40, 64, 64, 96, 128]) };
@@ -464,6 +492,7 @@ fn sampling<B: Backend>(b: &mut B, rng: &mut Rng) -> Vec<f32> {
         draw: rng.f32(),
         mask: mask.map(|mask: usize| &masks[mask]),
         repetition_penalty: one_of(rng, &[1.0, 1.5]),
+        divides_negatives: rng.get_seed().is_multiple_of(3),
         earlier: &earlier[..rng.usize(..cols)],
         offsets: &offsets[..one_of(rng, &[0, 1, offsets.len()])],
         min_p: one_of(rng, &[0.0, SamplingParams::MIN_P]),

@@ -133,7 +133,7 @@ impl Default for Hearing {
 pub struct Sight {
     /// Load the thinker's vision tower, if it has one.
     pub enabled: bool,
-    /// The most that Qwen3-VL or Qwen3-Omni makes of one picture.
+    /// The most that Qwen3-VL, Qwen3-Omni or MiniCPM-o makes of one picture.
     pub picture_tokens: NonZeroUsize,
     pub gpus: Vec<usize>,
     pub workers: NonZeroUsize,

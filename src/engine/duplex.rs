@@ -4,21 +4,18 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::job::DuplexUnit;
 use crate::compute::Backend;
 use crate::models::batch::{Batch, Limits, Sequence, Status};
 use crate::models::roles::Duplex;
 
-/// The share of the free memory that conversations may take. The rest is for scratch memory.
-const MEMORY_SHARE: f64 = 0.85;
 /// The first of these frames read a prompt and build a graph, so the quickest is the one that counts.
 const TRIAL_FRAMES: usize = 5;
 const OVERRUN_MEMORY: Duration = Duration::from_secs(5);
 
-/// How many of `wanted` conversations fit in the device's memory, for each of this many workers. There is also room
-/// for the prompt that they share.
-pub fn fit_memory<B: Backend>(b: &B, model: &impl Duplex<B>, workers: usize, wanted: usize) -> usize {
-    let room = b.room().map(|room| (room.free_bytes as f64 * MEMORY_SHARE) as usize / workers / model.sequence_bytes());
+/// How many of `wanted` conversations fit in this share of the device's free memory. There is also room for the prompt
+/// that they share.
+pub fn fit_memory<B: Backend>(b: &B, model: &impl Duplex<B>, share: f64, wanted: usize) -> usize {
+    let room = b.room().map(|room| (room.free_bytes as f64 * share) as usize / model.sequence_bytes());
     room.map_or(wanted, |room| wanted.min(room.saturating_sub(1))).max(1)
 }
 
@@ -29,7 +26,7 @@ pub fn fit_time<B: Backend>(b: &mut B, model: &impl Duplex<B>, budget: Duration,
     let one = time(1)?;
     let (allowed, mut fits) = (budget.saturating_sub(one), (1, one));
     if one > allowed {
-        tracing::warn!("a frame of {:?} takes {one:.0?} here, so conversations will fall behind", DuplexUnit::PERIOD);
+        tracing::warn!("a frame of {:?} takes {one:.0?} here, so conversations will fall behind", model.period());
     }
     while fits.0 < wanted && fits.1 <= allowed {
         let count = wanted.min(4 * fits.0);
@@ -51,7 +48,7 @@ fn time_step<B: Backend>(b: &mut B, model: &impl Duplex<B>, count: usize) -> Res
         for sequence in &mut all {
             while model.status(&sequence.state) != Status::Ready {
                 match model.status(&sequence.state) {
-                    Status::Idle => model.push(sequence, DuplexUnit::silent(None)),
+                    Status::Idle => model.push(sequence, model.trial_unit()),
                     _ => model.prepare(sequence),
                 }
                 sequence.failure.take().map_or(Ok(()), Err)?;
@@ -75,13 +72,13 @@ fn time_step<B: Backend>(b: &mut B, model: &impl Duplex<B>, count: usize) -> Res
 pub struct Overruns {
     /// `None` where the operator has fixed the limit.
     pub budget: Option<Duration>,
-    /// The latest two. One alone may be a graph that was being built.
+    /// The latest two, of which one step is at most one. One alone may be a graph that was being built.
     latest: [Option<Instant>; 2],
 }
 
 impl Overruns {
     pub fn note(&mut self, took: Duration, now: Instant) {
-        if self.budget.is_some_and(|budget| took > budget) {
+        if self.budget.is_some_and(|budget| took > budget) && self.latest[1] != Some(now) {
             self.latest = [self.latest[1], Some(now)];
         }
     }

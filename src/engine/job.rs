@@ -10,7 +10,7 @@ pub use crate::models::embeddings::Embeddings;
 pub use crate::models::error::ModelError;
 pub use crate::models::llama::{Message, Role};
 pub use crate::models::roles::{
-    Clause, Delivery, DuplexFrame, DuplexUnit, Opening, TimedWord, Transcript, Turn, Utterance, Voice, WordMark,
+    Clause, Delivery, DuplexFrame, DuplexUnit, Opening, TimedWord, Transcript, Turn, Utterance, Voice, Window, WordMark,
 };
 
 /// A thinker that hears is given at most this much of a conversation as sound, and the rest as transcripts.
@@ -49,7 +49,7 @@ pub enum Job {
     Listen { period: Duration },
     /// A stream for a full-duplex model. Each unit that it is fed gives a [`Report::Frame`]. It runs until it is
     /// cancelled or fails.
-    Converse,
+    Converse { period: Duration },
 }
 
 /// Who is waiting for a job.
@@ -231,16 +231,28 @@ pub struct Capabilities {
     pub voices: Vec<Voice>,
     /// The recogniser works through a turn as that is spoken.
     pub hearing_streams: bool,
-    /// The thinker is a full-duplex model, which takes this many tools. It does no job but [`Job::Converse`].
-    pub duplex_tools: Option<usize>,
+    pub duplex: Option<DuplexModel>,
+}
+
+/// A thinker that does [`Job::Converse`].
+#[derive(Clone, Copy)]
+pub struct DuplexModel {
+    /// Of a unit.
+    pub period: Duration,
+    pub max_tools: usize,
+    /// Otherwise it only writes, and the talker says its words.
+    pub has_voice: bool,
+    /// It does a thinker's other jobs too.
+    pub takes_turns: bool,
 }
 
 impl Capabilities {
-    pub fn is_duplex(&self) -> bool {
-        self.duplex_tools.is_some()
+    /// Whether the thinker does nothing but [`Job::Converse`].
+    pub fn only_converses(&self) -> bool {
+        self.duplex.is_some_and(|model| !model.takes_turns)
     }
 
     pub fn thinks_here(&self) -> bool {
-        self.thinker_model.is_some() && self.remote_context.is_none() && !self.is_duplex()
+        self.thinker_model.is_some() && self.remote_context.is_none() && !self.only_converses()
     }
 }

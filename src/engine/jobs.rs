@@ -1,7 +1,7 @@
 //! The jobs that have been accepted: where each runs, what it has cost, and when it has waited too long. It is told
 //! the time, and sees none of their data.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use super::admission::{Admission, Full};
@@ -23,8 +23,10 @@ pub struct Jobs {
     workers: Vec<(Stage, usize)>,
     /// How many each holds.
     held: Vec<usize>,
-    /// The worker that has each session's prefix cache, or its conversation with a full-duplex model.
+    /// The worker that has each session's prefix cache.
     thinkers: HashMap<SessionId, WorkerId>,
+    /// The sessions that have been let in to a full-duplex model.
+    conversing: HashSet<SessionId>,
     running: BTreeMap<JobKey, Running>,
     /// When each job that has been refused was first submitted.
     refused: BTreeMap<JobKey, Instant>,
@@ -56,6 +58,7 @@ impl Jobs {
             workers,
             held,
             thinkers: HashMap::new(),
+            conversing: HashSet::new(),
             running: BTreeMap::new(),
             refused: BTreeMap::new(),
             timeout_s,
@@ -87,7 +90,7 @@ impl Jobs {
             let (places, is_live) = (self.workers[worker.0].1, plan.timing.class == Class::Live);
             let held = self.held[worker.0];
             // A conversation keeps its place until it ends, so none is worth waiting for.
-            let is_too_slow = held > 0 && self.overruns.is_recent(now) && !self.thinkers.contains_key(&key.session);
+            let is_too_slow = held > 0 && self.overruns.is_recent(now) && !self.conversing.contains(&key.session);
             if stage == Stage::Duplex && (held >= places || is_too_slow) {
                 let all = self.workers.iter().zip(&self.held).filter(|((own, _), _)| *own == stage);
                 return Err(Rejection::Busy(Full::Talking(all.map(|(_, held)| held).sum())));
@@ -106,7 +109,8 @@ impl Jobs {
         }
         for (worker, stage) in route.iter().zip(&plan.stages) {
             self.held[worker.0] += 1;
-            self.thinkers.extend(matches!(stage, Stage::Thinker | Stage::Duplex).then_some((key.session, *worker)));
+            self.thinkers.extend((*stage == Stage::Thinker).then_some((key.session, *worker)));
+            self.conversing.extend((*stage == Stage::Duplex).then_some(key.session));
         }
         let running =
             Running { plan: plan.clone(), route: route.clone(), worked: Duration::ZERO, delivered: Duration::ZERO };
@@ -148,6 +152,7 @@ impl Jobs {
     /// Once its jobs have been removed.
     pub fn leave(&mut self, session: SessionId) {
         self.thinkers.remove(&session);
+        self.conversing.remove(&session);
         self.admission.leave(session);
     }
 
@@ -209,6 +214,7 @@ impl Jobs {
                     self.admission.capacity.add_conversation(key.session, length, now);
                 }
             }
+            JobEvent::LateFrame => self.overruns.note(Duration::MAX, now),
             JobEvent::Worked(took) => *worked += took,
             JobEvent::Done => {
                 route.retain(|other| *other != worker);

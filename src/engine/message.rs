@@ -130,6 +130,8 @@ pub enum JobEvent {
     },
     /// A worker that takes no steps has been at work on it for this much longer.
     Worked(Duration),
+    /// A full-duplex model has taken longer over a unit than that lasts.
+    LateFrame,
     /// This worker has done its part.
     Done,
     Failed(JobError),

@@ -73,6 +73,10 @@ impl<N: Send> Outlet<N> {
                 if let Item::Report(Report::Heard(transcript)) = &mut item {
                     transcript.sounds.append(&mut spec.sounds);
                 }
+                // The first frame waits for its prompt.
+                if matches!(item, Item::Report(Report::Frame(_))) && first_output.is_some() && deadline.is_late(now) {
+                    update.events.push((spec.key, JobEvent::LateFrame));
+                }
                 first_output.get_or_insert(now);
                 let is_passed_on = matches!(item, Item::Report(_)) && spec.next.is_some();
                 METRICS.missed_deadlines.of(self.stage.name()).inc_by((deadline.is_late(now) && !is_passed_on).into());

@@ -1,5 +1,6 @@
 //! Loads the models that a config names, and joins their stages: what each is warmed up on, and where its results go.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
@@ -12,7 +13,8 @@ use super::admission::Admission;
 use super::devices::Devices;
 use super::duplex;
 use super::job::{
-    Capabilities, Completion, Delivery, DuplexUnit, Embeddings, Message, Opening, Report, Role, Stage, Utterance,
+    Capabilities, Completion, Delivery, DuplexModel, DuplexUnit, Embeddings, Message, Opening, Report, Role, Stage,
+    Utterance,
 };
 use super::jobs::Jobs;
 use super::message::{Inlets, Item};
@@ -37,6 +39,10 @@ use crate::models::roles::{AudioEncoder, Decoder, Duplex, Recogniser, Speech, Ta
 const CPU_CACHE_TOKENS: usize = 32_768;
 /// The requests that a remote thinker is sent at once, unless its mailbox is set.
 const REMOTE_REQUESTS: usize = 64;
+/// The share of the free memory that a full-duplex model's conversations may take. The rest is for scratch memory, and
+/// for the cache of a model that also takes turns.
+const DUPLEX_MEMORY: f64 = 0.85;
+const SHARED_DUPLEX_MEMORY: f64 = 0.6;
 
 pub struct Pipeline<'a, B: Backend> {
     config: &'a Config,
@@ -90,12 +96,12 @@ impl<'a, B: Backend> Pipeline<'a, B> {
     pub fn finish(self) -> (Capabilities, Jobs, Workers<B>) {
         let (workers, mailboxes, capacity) = self.pool.finish(self.first_stages, self.capabilities.voices.clone());
         let mut server = self.config.server.clone();
-        if self.capabilities.is_duplex() {
+        if self.capabilities.only_converses() {
             server.max_talking =
                 self.conversations.min(if server.max_talking == 0 { usize::MAX } else { server.max_talking });
         }
         let mut jobs = Jobs::new(Admission::new(server, capacity), mailboxes, self.config.server.job_timeout_s);
-        jobs.overruns.budget = frame_budget(self.config);
+        jobs.overruns.budget = self.capabilities.duplex.and_then(|model| frame_budget(self.config, model.period));
         (self.capabilities, jobs, workers)
     }
 
@@ -145,6 +151,40 @@ impl<'a, B: Backend> Pipeline<'a, B> {
         StageSpec { stage, mailbox, batch: batch.get(), lead_ms, next, convert }
     }
 
+    fn add_duplex<M: Duplex<B>>(&mut self, mut load: impl FnMut(&mut B) -> Result<M>, takes_turns: bool) -> Result<()> {
+        let Config { thinker, session, server, .. } = self.config;
+        // This also leaves the default instructions in the cache.
+        let opening = Opening { instructions: session.instructions.clone(), ..Opening::default() };
+        let most =
+            [thinker.batch.get(), server.max_sessions, server.max_talking].into_iter().filter(|own| *own > 0).min();
+        for place @ (site, workers) in self.places(Part::Duplex) {
+            let device = self.pool.devices.device(site);
+            let model = Arc::new(load(device)?);
+            device.synchronize()?;
+            let share = if takes_turns { SHARED_DUPLEX_MEMORY } else { DUPLEX_MEMORY } / workers as f64;
+            let mut count = duplex::fit_memory(device, &*model, share, most.unwrap_or(1));
+            if let Some(budget) = frame_budget(self.config, model.period()) {
+                count = duplex::fit_time(device, &*model, budget / workers as u32, count)?;
+            }
+            let spec = self.last_stage(Stage::Duplex, count, |frame, _| vec![Item::Report(Report::Frame(frame))]);
+            let warm_up = |_: &mut B| Ok(vec![DuplexUnit { opening: Some(opening.clone()), ..model.trial_unit() }]);
+            self.first_stages.duplex.extend(self.pool.start(
+                &StageSpec { batch: count, ..spec },
+                place,
+                &model,
+                warm_up,
+            )?);
+            self.conversations += count * workers;
+            let (period, max_tools, has_voice) = (model.period(), model.max_tools(), !model.voices().is_empty());
+            self.capabilities.duplex = Some(DuplexModel { period, max_tools, has_voice, takes_turns });
+            if has_voice {
+                self.capabilities.voices = model.voices();
+            }
+        }
+        tracing::info!("the full-duplex model has room for {} conversations", self.conversations);
+        Ok(())
+    }
+
     fn add_remote(&mut self) -> Result<()> {
         let Config { thinker, remote, sight, .. } = self.config;
         let (endpoint, context) = (Endpoint::new(&thinker.model, remote)?, thinker.context_tokens.get());
@@ -158,8 +198,8 @@ impl<'a, B: Backend> Pipeline<'a, B> {
 }
 
 /// How long a full-duplex model's frame may take, unless the number of callers is fixed.
-fn frame_budget(Config { server, .. }: &Config) -> Option<Duration> {
-    (server.max_talking == 0).then(|| DuplexUnit::PERIOD.mul_f64(server.max_load.into()))
+fn frame_budget(Config { server, .. }: &Config, period: Duration) -> Option<Duration> {
+    (server.max_talking == 0).then(|| period.mul_f64(server.max_load.into()))
 }
 
 /// A second of sound that is loud enough to be heard.
@@ -254,33 +294,24 @@ impl<B: Backend> Host<B> for Pipeline<'_, B> {
         Ok(())
     }
 
-    fn duplex<M: Duplex<B>>(&mut self, mut load: impl FnMut(&mut B) -> Result<M>) -> Result<()> {
-        let Config { thinker, session, server, .. } = self.config;
-        // This also leaves the default instructions in the cache.
-        let opening = Opening { instructions: session.instructions.clone(), ..Opening::default() };
-        let most =
-            [thinker.batch.get(), server.max_sessions, server.max_talking].into_iter().filter(|own| *own > 0).min();
-        for place @ (site, workers) in self.places(Part::Duplex) {
-            let device = self.pool.devices.device(site);
-            let model = Arc::new(load(device)?);
-            device.synchronize()?;
-            let mut count = duplex::fit_memory(device, &*model, workers, most.unwrap_or(1));
-            if let Some(budget) = frame_budget(self.config) {
-                count = duplex::fit_time(device, &*model, budget / workers as u32, count)?;
-            }
-            let spec = self.last_stage(Stage::Duplex, count, |frame, _| vec![Item::Report(Report::Frame(frame))]);
-            let warm_up = |_: &mut B| Ok(vec![DuplexUnit::silent(Some(opening.clone()))]);
-            self.first_stages.duplex.extend(self.pool.start(
-                &StageSpec { batch: count, ..spec },
-                place,
-                &model,
-                warm_up,
-            )?);
-            self.conversations += count * workers;
-            (self.capabilities.voices, self.capabilities.duplex_tools) = (model.voices(), Some(model.max_tools()));
-        }
-        tracing::info!("the full-duplex model has room for {} conversations", self.conversations);
-        Ok(())
+    fn duplex<M: Duplex<B>>(&mut self, load: impl FnMut(&mut B) -> Result<M>) -> Result<()> {
+        self.add_duplex(load, false)
+    }
+
+    fn duplex_decoder<M: Decoder<B>, D: Duplex<B>>(
+        &mut self,
+        checkpoint: &Checkpoint,
+        mut load: impl FnMut(&mut B) -> Result<(M, D)>,
+    ) -> Result<()> {
+        // Both run at the same places.
+        let mut decoders = VecDeque::new();
+        let load_both = |b: &mut B| {
+            let (decoder, duplex) = load(b)?;
+            decoders.push_back(decoder);
+            Ok(duplex)
+        };
+        self.add_duplex(load_both, true)?;
+        self.decoder(checkpoint, |_| decoders.pop_front().context("a device has no decoder"))
     }
 
     fn synthesiser<T: Talker<B>, V: Vocoder<B, Input = T::Output>>(

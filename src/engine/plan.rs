@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::deadline::Timing;
-use super::job::{DuplexUnit, Ending, Job, JobError, MAX_SOUND_SECONDS, Report, Stage, Urgency, Utterance, Voice};
+use super::job::{Ending, Job, JobError, MAX_SOUND_SECONDS, Report, Stage, Urgency, Utterance, Voice};
 use super::priority::Class;
 use super::thinker::Question;
 use crate::media::{MODEL_RATE, Pixels};
@@ -88,7 +88,7 @@ impl Plan {
                     | Job::Reply(_)
                     | Job::WeighTurnEnd(_)
                     | Job::Listen { .. }
-                    | Job::Converse
+                    | Job::Converse { .. }
             ),
             listens: Duration::ZERO,
             turn: None,
@@ -119,9 +119,9 @@ impl Plan {
                 plan.timing.is_periodic = true;
                 (vec![Stage::Hearing], period, Input::Stream)
             }
-            Job::Converse => {
+            Job::Converse { period } => {
                 plan.timing.is_periodic = true;
-                (vec![Stage::Duplex], DuplexUnit::PERIOD, Input::Stream)
+                (vec![Stage::Duplex], period, Input::Stream)
             }
             Job::See(pixels, urgency) => (vec![Stage::Sight], allowance(urgency), Input::Sight(pixels)),
             Job::Reply(reply) => {

@@ -2,11 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use actix::Recipient;
 use anyhow::{Context as _, Result, bail};
 use futures_util::future::try_join_all;
 use tokio::sync::mpsc;
 
-use super::{DuplexUnit, Engine, Inbox, Job, JobId, Opening, Progress, Report, Utterance};
+use super::{DuplexUnit, Engine, Inbox, Job, JobId, Opening, Progress, Report, Urgency, Utterance};
+use crate::media::Pixels;
 
 async fn next_result(reports: &mut mpsc::Receiver<(Instant, Progress)>) -> Result<(Instant, Report)> {
     let (at, Progress { report, .. }) = reports.recv().await.context("the engine has stopped")?;
@@ -77,36 +79,49 @@ pub async fn time_streams(
     Ok(try_join_all((0..streams).map(stream)).await?.concat())
 }
 
-/// The same for conversations with a full-duplex model, which each hear `sound` over and over. A frame is timed from
-/// when its sound would have come, even if the one before it was late.
+/// The same for conversations with a full-duplex model, which each hear `sound` over and over, and see any `picture`
+/// anew with each unit. A frame is timed from when its sound would have come, even if the one before it was late.
 pub async fn time_conversations(
     engine: &Engine,
-    opening: &Opening,
-    sound: &[f32],
+    (opening, period): (&Opening, Duration),
+    (sound, picture): (&[f32], Option<&Pixels>),
     [count, frames]: [u32; 2],
 ) -> Result<Vec<Duration>> {
-    let (id, period) = (JobId(0), DuplexUnit::PERIOD);
-    let mut sessions = Vec::new();
+    let (id, length, mut sessions) = (JobId(0), DuplexUnit::samples_in(period), Vec::new());
     for _ in 0..count {
         let (session, (inbox, mut reports)) = (engine.admit(Default::default()).await?, Inbox::open());
-        session.submit(id, Job::Converse, inbox);
-        session.feed(id, DuplexUnit::silent(Some(opening.clone())));
+        session.submit(id, Job::Converse { period }, inbox.clone());
+        session.feed(
+            id,
+            DuplexUnit { opening: Some(opening.clone()), samples: vec![0.0; length], ..DuplexUnit::default() },
+        );
         while !matches!(next_result(&mut reports).await?, (_, Report::Frame(_))) {}
-        sessions.push((session, reports));
+        sessions.push((session, inbox, reports));
     }
     let began = Instant::now();
-    let converse = async |(index, (session, reports)): (u32, &mut (super::SessionHandle, _))| {
-        let (mut sound, mut took) = (sound.iter().copied().cycle(), Vec::new());
-        for nth in 0..frames {
-            let due = began + period * index / count + period * nth;
-            tokio::time::sleep_until(due.into()).await;
-            session.feed(
-                id,
-                DuplexUnit { samples: sound.by_ref().take(DuplexUnit::SAMPLES).collect(), ..DuplexUnit::default() },
-            );
-            took.push(next_result(reports).await?.0 - due);
-        }
-        anyhow::Ok(took)
-    };
+    let converse =
+        async |(index, (session, inbox, reports)): (u32, &mut (super::SessionHandle, Recipient<Progress>, _))| {
+            let (mut sound, mut took) = (sound.iter().copied().cycle(), Vec::new());
+            for nth in 0..frames {
+                let due = began + period * index / count + period * nth;
+                tokio::time::sleep_until(due.into()).await;
+                let mut unit = DuplexUnit { samples: sound.by_ref().take(length).collect(), ..DuplexUnit::default() };
+                if let Some(picture) = picture {
+                    session.submit(
+                        JobId(u64::from(nth) + 1),
+                        Job::See(picture.clone(), Urgency::Awaited),
+                        inbox.clone(),
+                    );
+                    while unit.pictures.is_empty() {
+                        if let (_, Report::Seen(seen)) = next_result(reports).await? {
+                            unit.pictures.push(seen);
+                        }
+                    }
+                }
+                session.feed(id, unit);
+                took.push(next_result(reports).await?.0 - due);
+            }
+            anyhow::Ok(took)
+        };
     Ok(try_join_all((0..).zip(&mut sessions).map(converse)).await?.concat())
 }

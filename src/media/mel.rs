@@ -8,8 +8,6 @@ use realfft::{RealFftPlanner, RealToComplex};
 use super::MODEL_RATE;
 
 const WINDOW: usize = 400;
-/// The logarithm of the least power, which silence gets.
-const SILENCE: f32 = -10.0;
 /// The decades kept below the loudest value.
 const RANGE: f32 = 8.0;
 
@@ -28,6 +26,8 @@ struct Band {
 impl Mel {
     /// The samples in a frame of 10 ms.
     pub const HOP: usize = 160;
+    /// The logarithm of the least power, which silence gets.
+    pub const SILENCE: f32 = -10.0;
 
     /// Whisper's.
     pub fn new(bins: usize) -> Self {
@@ -80,13 +80,16 @@ impl Mel {
         };
         let sounding = (samples.len() + WINDOW / 2).div_ceil(Self::HOP).min(frames);
         let mut features = self.powers(sounding, sample);
-        features.iter_mut().for_each(|power| *power = power.log10().max(SILENCE));
-        features.resize(frames * self.bands.len(), SILENCE);
-        let floor = features.iter().copied().fold(SILENCE, f32::max) - RANGE;
-        for value in &mut features {
-            *value = (value.max(floor) + 4.0) / 4.0;
-        }
+        features.iter_mut().for_each(|power| *power = power.log10().max(Self::SILENCE));
+        features.resize(frames * self.bands.len(), Self::SILENCE);
+        let peak = features.iter().copied().fold(Self::SILENCE, f32::max);
+        Self::normalise(&mut features, peak);
         features
+    }
+
+    /// Makes Whisper's features of the logarithms of powers, in a recording whose greatest is `peak`.
+    pub fn normalise(values: &mut [f32], peak: f32) {
+        values.iter_mut().for_each(|value| *value = (value.max(peak - RANGE) + 4.0) / 4.0);
     }
 }
 

@@ -9,7 +9,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use fast_image_resize::images::{Image, ImageRef};
 use fast_image_resize::{FilterType, PixelType, ResizeAlg, ResizeOptions, Resizer};
-use image::metadata::Orientation;
+use image::metadata::Orientation::{self, Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, RgbaImage};
 
 use super::{Framing, Pixels};
@@ -122,16 +122,34 @@ impl Picture {
         let damaged = |cause: &dyn fmt::Display| PictureError::Damaged(cause.to_string());
         let (pixels, orientation) = self.decode().map_err(|cause| damaged(&cause))?;
         let source = ImageRef::new(pixels.width(), pixels.height(), &pixels, PixelType::U8x4);
-        let (width, height) = framing.fit(pixels.width(), pixels.height());
-        let mut small = Image::new(width, height, PixelType::U8x4);
-        let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter)).use_alpha(false);
         let source = source.map_err(|cause| damaged(&cause))?;
-        Resizer::new().resize(&source, &mut small, &options).map_err(|cause| damaged(&cause))?;
+        let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter)).use_alpha(false);
         // It is turned after scaling, when that is cheap.
-        let small = RgbaImage::from_vec(width, height, small.into_vec()).expect("the scaler fills its image");
-        let mut upright = DynamicImage::from(small);
-        upright.apply_orientation(orientation);
-        Ok(Pixels { width: upright.width(), height: upright.height(), rgb: upright.into_rgb8().into_raw().into() })
+        let is_on_side = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
+        let turned = |(width, height): Size| if is_on_side { (height, width) } else { (width, height) };
+        let scale = |size: Size| {
+            let (width, height) = turned(size);
+            let mut small = Image::new(width, height, PixelType::U8x4);
+            Resizer::new().resize(&source, &mut small, &options).map_err(|cause| damaged(&cause))?;
+            let small = RgbaImage::from_vec(width, height, small.into_vec()).expect("the scaler fills its image");
+            let mut upright = DynamicImage::from(small);
+            upright.apply_orientation(orientation);
+            Ok(upright)
+        };
+        let plain = |own: DynamicImage| Pixels {
+            width: own.width(),
+            height: own.height(),
+            rgb: own.into_rgb8().into_raw().into(),
+            slices: Vec::new(),
+        };
+        let (width, height) = turned(pixels.dimensions());
+        let mut whole = plain(scale(framing.fit(width, height))?);
+        if let Some(((across, down), (width, height))) = framing.grid(width, height) {
+            let large = scale((across * width, down * height))?;
+            let slice = |x: u32, y: u32| plain(large.crop_imm(x * width, y * height, width, height));
+            whole.slices = (0..down).map(|y| (0..across).map(|x| slice(x, y)).collect()).collect();
+        }
+        Ok(whole)
     }
 
     fn decode(&self) -> image::ImageResult<(RgbaImage, Orientation)> {

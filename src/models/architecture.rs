@@ -89,6 +89,15 @@ pub trait Host<B: Backend> {
         bail!("a full-duplex model cannot be run here")
     }
 
+    /// A decoder, and a full-duplex model with the same weights. Only the decoder is needed.
+    fn duplex_decoder<M: Decoder<B>, D: Duplex<B>>(
+        &mut self,
+        checkpoint: &Checkpoint,
+        mut load: impl FnMut(&mut B) -> Result<(M, D)>,
+    ) -> Result<()> {
+        self.decoder(checkpoint, |b| Ok(load(b)?.0))
+    }
+
     fn synthesiser<T: Talker<B>, V: Vocoder<B, Input = T::Output>>(
         &mut self,
         _load: impl FnMut(&mut B) -> Result<(T, V)>,

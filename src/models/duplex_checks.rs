@@ -70,13 +70,19 @@ pub fn assert_reads_all(found: &Footprint, list: &str, unused: &[&str]) {
 /// Five conversations with three prompts, in three slots, give what each gives alone. So they join and leave while
 /// others speak, take over used slots, and share prompts.
 pub fn assert_batches<B: Backend>(b: &mut B, model: &impl Duplex<B>, frames: usize, tolerance: f32) {
-    let inputs = |index: usize| {
-        let opening = Opening {
-            instructions: ["Be kind.", "Be kind.", "", "Be very brief.", "Be kind."][index].into(),
-            ..Default::default()
-        };
-        units(opening, &speech(3000 * index, (frames + index) * DuplexUnit::SAMPLES))
-    };
+    let inputs = |opening, index| units(opening, &speech(3000 * index, (frames + index) * DuplexUnit::SAMPLES));
+    assert_batches_of(b, model, inputs, tolerance);
+}
+
+/// The same, for the units that this gives for each one's opening and index.
+pub fn assert_batches_of<B: Backend>(
+    b: &mut B,
+    model: &impl Duplex<B>,
+    units: impl Fn(Opening, usize) -> Vec<DuplexUnit>,
+    tolerance: f32,
+) {
+    let prompts = ["Be kind.", "Be kind.", "", "Be very brief.", "Be kind."];
+    let inputs = |index: usize| units(Opening { instructions: prompts[index].into(), ..Default::default() }, index);
     let mut run = |batch: usize, all: Vec<Vec<DuplexUnit>>| {
         let limits = Limits { batch, is_shared: false };
         let mut memory = model.memory(b, limits);
@@ -112,23 +118,29 @@ pub fn assert_batches<B: Backend>(b: &mut B, model: &impl Duplex<B>, frames: usi
     };
     for (index, together) in run(3, (0..5).map(inputs).collect()).into_iter().enumerate() {
         let (together, alone) = (split(together), split(run(1, vec![inputs(index)]).remove(0)));
-        assert_eq!((together.0.len(), &together.0), (frames + index, &alone.0));
-        assert_near("in a batch", &together.1, &alone.1, tolerance);
+        assert_eq!((together.0.len(), &together.0), (inputs(index).len(), &alone.0));
+        if !model.voices().is_empty() {
+            assert_near("in a batch", &together.1, &alone.1, tolerance);
+        }
     }
 }
 
 /// On a GPU, a frame of 32 conversations is one graph and one wait, of at most 1.2 times the launches of one.
 pub fn assert_one_step<B: Instrument>(b: &mut B, model: &impl Duplex<B>) {
-    let [one, many] = [1, 32].map(|batch| {
+    assert_one_step_of(b, model, &units(Opening::default(), &speech(0, 4 * DuplexUnit::SAMPLES)), 32);
+}
+
+/// The same for the last of these units, with this many conversations.
+pub fn assert_one_step_of<B: Instrument>(b: &mut B, model: &impl Duplex<B>, inputs: &[DuplexUnit], count: usize) {
+    let [one, many] = [1, count].map(|batch| {
         let (limits, mut calls) = (Limits { batch, is_shared: false }, Vec::new());
-        let (mut memory, inputs) =
-            (model.memory(b, limits), units(Opening::default(), &speech(0, 4 * DuplexUnit::SAMPLES)));
+        let mut memory = model.memory(b, limits);
         let note = |b: &mut B| {
             b.synchronize().unwrap();
             calls.extend(b.driver_calls());
             true
         };
-        batch::run_while(model, b, (&mut memory, limits), vec![inputs; batch], note).unwrap();
+        batch::run_while(model, b, (&mut memory, limits), vec![inputs.into(); batch], note).unwrap();
         let [.., before, after] = calls[..] else { panic!("it took under two steps") };
         assert_eq!(
             [after.waits - before.waits, after.replays - before.replays, after.ungraphed - before.ungraphed],
@@ -136,6 +148,6 @@ pub fn assert_one_step<B: Instrument>(b: &mut B, model: &impl Duplex<B>) {
         );
         after.launches - before.launches
     });
-    println!("a frame takes {one} launches for one conversation, and {many} for 32");
+    println!("a frame takes {one} launches for one conversation, and {many} for {count}");
     assert!(many * 5 <= one * 6);
 }

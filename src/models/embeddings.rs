@@ -32,6 +32,12 @@ pub enum Modality {
     Image,
     /// A picture whose tokens stand in rows of this many.
     Grid(usize),
+    /// A picture and then any slices of it, in rows of `across`. Each has this many tokens, and a prompt has marks
+    /// between them.
+    Sliced {
+        each: usize,
+        across: usize,
+    },
     Sound,
     Video(Arc<Video>),
 }
@@ -109,6 +115,11 @@ impl Embeddings {
         size_of_val(&*self.values)
     }
 
+    /// Whether its thinker reads pictures in among sound, as [`Self::video`] has them.
+    pub fn can_interleave(&self) -> bool {
+        !matches!(self.modality, Modality::Sliced { .. })
+    }
+
     pub fn is_sound(&self) -> bool {
         matches!(self.modality, Modality::Sound)
     }
@@ -124,16 +135,16 @@ impl Embeddings {
     /// Counted from its first token's.
     fn position(&self, row: usize) -> Position {
         match &self.modality {
-            Modality::Image | Modality::Sound => [row as f32; 3],
+            Modality::Image | Modality::Sliced { .. } | Modality::Sound => [row as f32; 3],
             Modality::Grid(across) => [0, row / across, row % across].map(|count| count as f32),
             Modality::Video(video) => video.tokens[row].position,
         }
     }
 
-    /// How far it moves on the text after it.
-    fn length(&self) -> f32 {
+    /// How far a run of its tokens moves on the text after it.
+    fn length(&self, run: usize) -> f32 {
         match &self.modality {
-            Modality::Image | Modality::Sound => self.rows as f32,
+            Modality::Image | Modality::Sliced { .. } | Modality::Sound => run as f32,
             Modality::Grid(across) => (self.rows / across).max(*across) as f32,
             Modality::Video(video) => video.end,
         }
@@ -145,7 +156,7 @@ pub fn positions<'a>(tokens: &'a [u32], media: &'a [Embeddings]) -> impl Iterato
     let mut next = 0.0;
     tokens.chunk_by(|a, b| a == b || *a.max(b) < Embeddings::FIRST_TOKEN).flat_map(move |run| {
         let (start, item) = (next, media.iter().find(|item| item.token == run[0]));
-        next += item.map_or(run.len() as f32, Embeddings::length);
+        next += item.map_or(run.len() as f32, |item| item.length(run.len()));
         (0..run.len()).map(move |row| item.map_or([row as f32; 3], |item| item.position(row)).map(|own| start + own))
     })
 }

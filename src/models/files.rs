@@ -163,10 +163,9 @@ impl Tensors {
         Ok(Self { shards: vec![Shard::open(&paths[0])?], weight_cache, ..Self::random() })
     }
 
-    /// A gzipped safetensors file that is built into the binary.
+    /// A safetensors file that is built into the binary, in zstd.
     pub fn embedded(packed: &[u8]) -> Result<Self> {
-        let mut file = Vec::new();
-        flate2::read::GzDecoder::new(packed).read_to_end(&mut file)?;
+        let file = zstd::decode_all(packed)?;
         Ok(Self { shards: vec![Shard::new(Cursor::new(file))?], ..Self::random() })
     }
 

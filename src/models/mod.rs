@@ -17,6 +17,7 @@ pub mod hub;
 pub mod kokoro;
 pub mod llama;
 pub mod mimi;
+mod minicpm_o;
 mod moshi;
 #[cfg(test)]
 mod on_cuda;

@@ -25,6 +25,7 @@ macro_rules! register {
 register! {
     super::kokoro::Entry,
     super::llama::Entry,
+    super::minicpm_o::Entry,
     super::moshi::Entry,
     super::parakeet::Entry,
     super::qwen3_omni::Entry,

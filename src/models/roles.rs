@@ -8,7 +8,7 @@ use super::embeddings::Embeddings;
 use super::tokens::TokenBatch;
 use crate::compute::{Backend, KvShape};
 use crate::functions::Tools;
-use crate::media::{Framing, Pixels};
+use crate::media::{Framing, MODEL_RATE, Pixels};
 
 /// Speech to words. Each utterance gives one transcript.
 pub trait Recogniser<B: Backend>: Model<B, Input = Utterance, Output = Transcript> {
@@ -21,36 +21,54 @@ pub trait Recogniser<B: Backend>: Model<B, Input = Utterance, Output = Transcrip
     }
 }
 
-/// Listens and speaks in one step. Each unit gives one frame, and a worker holds at most its batch of sequences.
+/// Listens and speaks at once. Each unit gives one frame, and a worker holds at most its batch of sequences.
 pub trait Duplex<B: Backend>: Model<B, Input = DuplexUnit, Output = DuplexFrame> {
+    /// With none it only writes, and a talker says its words.
     fn voices(&self) -> Vec<Voice>;
     /// How many functions a conversation may declare.
     fn max_tools(&self) -> usize;
     /// What each sequence takes of the device's memory, when its context is full.
     fn sequence_bytes(&self) -> usize;
+
+    /// How long a unit lasts.
+    fn period(&self) -> Duration {
+        DuplexUnit::PERIOD
+    }
+
+    /// One that takes as long as a busy caller's.
+    fn trial_unit(&self) -> DuplexUnit {
+        DuplexUnit { samples: vec![0.0; DuplexUnit::samples_in(self.period())], ..DuplexUnit::default() }
+    }
 }
 
-/// The next 80 ms of a conversation.
+/// The next period of a conversation.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct DuplexUnit {
     /// With the first unit, and no other.
     pub opening: Option<Opening>,
-    /// [`Self::SAMPLES`] of them, at 16 kHz.
+    /// At 16 kHz.
     pub samples: Vec<f32>,
+    /// For a model that watches.
+    pub pictures: Vec<Embeddings>,
     /// The model is to end its turn, and to drop any call that it is writing.
     pub must_yield: bool,
-    /// It is not to begin a turn in this frame.
+    /// It is not to speak in this frame.
     pub must_listen: bool,
+    /// For a trial of a model whose speech costs more than its silence.
+    pub must_speak: bool,
+    /// In place of its own, for a model that only writes.
+    pub temperature: Option<f32>,
     /// Of its function calls.
     pub results: Vec<String>,
 }
 
 impl DuplexUnit {
+    /// Those of the models that have a voice. No unit is shorter.
     pub const SAMPLES: usize = 1280;
     pub const PERIOD: Duration = Duration::from_millis(80);
 
-    pub fn silent(opening: Option<Opening>) -> Self {
-        Self { opening, samples: vec![0.0; Self::SAMPLES], ..Self::default() }
+    pub fn samples_in(period: Duration) -> usize {
+        period.as_millis() as usize * MODEL_RATE as usize / 1000
     }
 }
 
@@ -60,6 +78,18 @@ pub struct Opening {
     pub tools: Tools,
     /// An index into the model's voices.
     pub voice: usize,
+    pub window: Window,
+}
+
+/// How a model that can forget its oldest units does so.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Window {
+    #[default]
+    Off,
+    /// When it would hold over `high` tokens, it drops whole units down to `low`.
+    Basic { high: usize, low: usize },
+    /// It keeps so many units, and in its prompt the last `tokens` of what it said before them.
+    Context { units: usize, tokens: usize },
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -112,6 +142,27 @@ pub trait Decoder<B: Backend>: Send + Sync + 'static {
     /// For its talker, those of the latest batch's rows that are media. After sampling, this needs no further wait.
     fn hidden_states(&self, _b: &mut B, _batch: &TokenBatch, _s: &Self::Scratch) -> HiddenStates {
         Vec::new()
+    }
+}
+
+/// For a decoder that a full-duplex model shares.
+impl<B: Backend, D: Decoder<B>> Decoder<B> for Arc<D> {
+    type Scratch = D::Scratch;
+
+    fn kv_shape(&self) -> KvShape {
+        D::kv_shape(self)
+    }
+
+    fn vocabulary(&self) -> usize {
+        D::vocabulary(self)
+    }
+
+    fn feeds_talker(&self) -> bool {
+        false
+    }
+
+    fn forward<'a>(&self, b: &mut B, batch: &TokenBatch, kv: &mut B::Kv, s: &'a mut D::Scratch) -> &'a B::Tensor {
+        D::forward(self, b, batch, kv, s)
     }
 }
 

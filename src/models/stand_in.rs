@@ -24,6 +24,8 @@ const NAMED_CONTROLS: [(&str, &str); 6] = [
 ];
 const MEDIA_CONTROLS: &str = "<image> <fake_token_around_image> <global-img> <|image_pad|> <|audio_pad|> <|video_pad|> \
     <|audio_start|> <|audio_end|> <|vision_start|> <|vision_end|>";
+const MINICPM_CONTROLS: &str = "</image> <slice> </slice> <unit> </unit> <|listen|> <|tts_bos|> <|tts_pad|> <|chunk_eos|> \
+    <|chunk_tts_eos|> <|turn_eos|>";
 /// As a byte-level vocabulary writes a space.
 const SPACE: char = 'Ġ';
 const MAX_WORD_LETTERS: usize = 6;
@@ -78,6 +80,7 @@ pub fn tokenizer(config: &Value) -> Result<Tokenizer> {
 fn controls(config: &Value, size: u32) -> BTreeMap<u32, &'static str> {
     let mut controls = BTreeMap::new();
     let mut unplaced: Vec<&str> = MEDIA_CONTROLS.split_whitespace().chain([UNKNOWN]).collect();
+    unplaced.extend(MINICPM_CONTROLS.split_whitespace().filter(|_| config["model_type"] == "minicpmo"));
     for (token, key) in NAMED_CONTROLS {
         match config[key].as_u64().filter(|&id| id < size.into() && !controls.contains_key(&(id as u32))) {
             Some(id) => drop(controls.insert(id as u32, token)),
@@ -185,7 +188,7 @@ impl ForcedReply {
 
 /// Whether a published checkpoint of this `model_type` has a bias in a layer. Decoders have almost none.
 pub fn has_bias(model_type: &str, layer: &str) -> bool {
-    let is_in_encoder = ["vision_model", "audio_tower"].iter().any(|encoder| layer.contains(encoder));
+    let is_in_encoder = ["vision_model", "audio_tower", "vpm.", "apm."].iter().any(|encoder| layer.contains(encoder));
     match layer.rsplit('.').next().unwrap_or(layer) {
         "k_proj" => is_in_encoder || model_type == "qwen2",
         "q_proj" | "v_proj" => is_in_encoder || matches!(model_type, "qwen2" | "whisper"),

@@ -36,7 +36,7 @@ impl TokenBatch {
         for run in tokens[position..].chunk_by(|a, b| a == b) {
             match media.iter().find(|item| item.token == run[0]) {
                 Some(item) => {
-                    let first = tokens[..position].iter().rev().take_while(|&&token| token == item.token).count();
+                    let first = tokens[..position].iter().filter(|&&token| token == item.token).count() % item.rows;
                     self.media.push((self.tokens.len(), item.clone(), first..first + run.len()));
                     self.tokens.extend(run.iter().map(|_| 0));
                 }

@@ -72,7 +72,7 @@ pub(super) fn siglip<B: Backend>(b: &mut B, size: Size, precision: Precision) ->
 }
 
 pub(super) fn noisy_picture(rng: &mut fastrand::Rng, width: u32, height: u32) -> Pixels {
-    Pixels { width, height, rgb: (0..3 * width * height).map(|_| rng.u8(..)).collect() }
+    Pixels { width, height, rgb: (0..3 * width * height).map(|_| rng.u8(..)).collect(), slices: Vec::new() }
 }
 
 /// Encodes one picture.

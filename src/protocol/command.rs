@@ -90,8 +90,8 @@ pub struct Append {
     pub codec: Option<Codec>,
     pub rate: Option<u32>,
     pub hints: Hints,
-    /// What the camera showed when this audio began.
-    pub frame: Option<Picture>,
+    /// What the camera showed when this audio began, and perhaps a mosaic of what it showed before that.
+    pub frames: Vec<Picture>,
 }
 
 /// What a client says about a packet of audio.

@@ -39,8 +39,10 @@ pub struct ServerFacts {
     pub strict_packets: bool,
     pub can_reply: bool,
     pub can_see: bool,
-    /// Its model was trained to listen and speak at once.
+    /// Its model was trained to listen and speak at once, and does so in native mode.
     pub is_duplex: bool,
+    /// It does in every other mode too.
+    pub is_always_duplex: bool,
 }
 
 impl Dialect {

@@ -37,6 +37,9 @@ pub struct Settings {
     pub unit_ms: u32,
     /// In [`Mode::Native`], the first this many units of the session are listen decisions.
     pub force_listen_units: u32,
+    pub window: SlidingWindow,
+    /// The client has sent a voice to be cloned.
+    pub has_reference_voice: bool,
     /// Send [`super::Event::InputSettled`] once all input up to a commit has been dealt with.
     pub report_settled: bool,
     /// A socket that sends nothing for this long is dropped.
@@ -71,6 +74,8 @@ impl Default for Settings {
             history: HistoryPolicy::AllOnDone,
             unit_ms: 80,
             force_listen_units: 0,
+            window: SlidingWindow::default(),
+            has_reference_voice: false,
             report_settled: false,
             idle_timeout: None,
             speak_first: None,
@@ -206,6 +211,33 @@ impl Delay {
     ];
 }
 
+/// How MiniCPM-o forgets in native mode.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct SlidingWindow {
+    pub mode: WindowMode,
+    /// For [`WindowMode::Basic`], the high and the low mark in tokens. For [`WindowMode::Context`], the units that are
+    /// kept, and the tokens of earlier speech.
+    pub sizes: [u32; 4],
+}
+
+impl SlidingWindow {
+    pub const SIZES: [&str; 4] =
+        ["basic_window_high_tokens", "basic_window_low_tokens", "context_max_units", "context_previous_max_tokens"];
+}
+
+impl Default for SlidingWindow {
+    fn default() -> Self {
+        Self { mode: WindowMode::Basic, sizes: [8000, 6000, 24, 500] }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WindowMode {
+    Off,
+    Basic,
+    Context,
+}
+
 /// What speech over a reply does.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Overlap {
@@ -280,6 +312,9 @@ pub struct SettingsPatch {
     pub history: Option<HistoryPolicy>,
     pub unit_ms: Option<u32>,
     pub force_listen_units: Option<u32>,
+    pub window_mode: Option<WindowMode>,
+    pub window_sizes: [Option<u32>; 4],
+    pub has_reference_voice: bool,
     pub report_settled: Option<bool>,
     pub idle_timeout: Option<Option<Duration>>,
     pub speak_first: Option<bool>,
@@ -339,6 +374,11 @@ impl Settings {
             history: patch.history.unwrap_or(old.history),
             unit_ms: patch.unit_ms.unwrap_or(old.unit_ms),
             force_listen_units: patch.force_listen_units.unwrap_or(old.force_listen_units),
+            window: SlidingWindow {
+                mode: patch.window_mode.unwrap_or(old.window.mode),
+                sizes: std::array::from_fn(|index| patch.window_sizes[index].unwrap_or(old.window.sizes[index])),
+            },
+            has_reference_voice: patch.has_reference_voice || old.has_reference_voice,
             report_settled: patch.report_settled.unwrap_or(old.report_settled),
             idle_timeout: patch.idle_timeout.unwrap_or(old.idle_timeout),
             speak_first: patch.speak_first.or(old.speak_first),

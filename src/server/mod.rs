@@ -137,11 +137,12 @@ fn facts(config: &Config, engine: &Engine) -> Arc<ServerFacts> {
     Arc::new(ServerFacts {
         model: format!("{model}{}", if config.compute.random_weights { RANDOM_WEIGHTS } else { "" }),
         max_sessions: config.server.max_sessions,
-        unit_ms: config.session.unit_ms,
+        unit_ms: config.session.unit_ms.max(capabilities.duplex.map_or(0, |model| model.period.as_millis() as u32)),
         strict_packets: config.session.strict_packets,
         can_reply: capabilities.thinker_model.is_some(),
         can_see: capabilities.max_pictures > 0,
-        is_duplex: capabilities.is_duplex(),
+        is_duplex: capabilities.duplex.is_some(),
+        is_always_duplex: capabilities.only_converses(),
     })
 }
 

@@ -104,8 +104,10 @@ impl Session {
                 Order::Feed(id, unit) => handle.feed(id, unit),
                 Order::Cancel(id) => handle.cancel(id),
                 Order::Thumbnail(picture) => self.decode(picture, Picture::thumbnail, Dialogue::handle_thumbnail, ctx),
-                Order::Decode(picture, framing) => {
-                    self.decode(picture, move |picture| picture.framed(framing), Dialogue::handle_decoded, ctx);
+                Order::Decode(owner, picture, framing) => {
+                    let deliver =
+                        move |dialogue: &mut Dialogue, pixels, now| dialogue.handle_decoded(owner, pixels, now);
+                    self.decode(picture, move |picture| picture.framed(framing), deliver, ctx);
                 }
                 Order::Intonation(draft, samples) => {
                     let hearing = pool::run(Priority::Live, move || smart_turn::sounds_finished(&samples));
@@ -145,7 +147,7 @@ impl Session {
         &self,
         picture: Picture,
         decode: impl FnOnce(&Picture) -> Result<T, PictureError> + Send + 'static,
-        deliver: fn(&mut Dialogue, Result<T, PictureError>, Instant),
+        deliver: impl FnOnce(&mut Dialogue, Result<T, PictureError>, Instant) + 'static,
         ctx: &mut Context<Self>,
     ) {
         let priority = if picture.pixel_count() <= LIVE_PIXELS { Priority::Live } else { Priority::Bulk };

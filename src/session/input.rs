@@ -13,8 +13,8 @@ pub const SAMPLES_PER_MS: u64 = MODEL_RATE as u64 / 1000;
 pub enum Input {
     /// An offer, answered by [`Receipt::Taken`].
     Units(Vec<Unit>),
-    /// A frame of live video, ahead of the unit in which its audio begins.
-    Frame(Picture),
+    /// A frame of live video, with any mosaic, ahead of the unit in which its audio begins.
+    Frames(Vec<Picture>),
     /// Settings that have been checked whole.
     Settings { settings: Box<Settings>, is_acknowledged: bool },
     /// Never an append or an update.

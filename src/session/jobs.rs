@@ -19,7 +19,7 @@ pub enum Order {
     /// Make a thumbnail. Decoding needs no device and cannot pause, so the session's actor sees to it.
     Thumbnail(Picture),
     /// The same, for pixels in this framing.
-    Decode(Picture, Framing),
+    Decode(Owner, Picture, Framing),
     /// The same, for a file that fits within a square of this side.
     Shrink(Picture, u32),
     /// Say whether this speech, which that job has transcribed, sounds finished.
@@ -43,6 +43,7 @@ pub enum Owner {
     Vision,
     Watch,
     Duplex,
+    UnitFrames,
 }
 
 #[derive(Default)]

@@ -43,6 +43,7 @@ use directory::{Directory, Enter, Find};
 pub use jobs::failure;
 pub use link::{Commands, Output, Outputs, Render};
 pub use settings::bare_code;
+pub use settings::window;
 pub use turns::{has_words, is_sentence};
 
 /// Opens sessions and finds them again.

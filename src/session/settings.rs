@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 
 use super::audio::check_rate;
-use crate::engine::Capabilities;
+use crate::engine::{Capabilities, DuplexModel, Window};
 use crate::functions::ToolChoice;
-use crate::protocol::{Code, Error, Mode, OverlapPolicy, Settings, TurnDetection};
+use crate::protocol::{Code, Error, Mode, OverlapPolicy, Settings, SlidingWindow, TurnDetection, WindowMode};
 
 const OPENAI_VOICES: [&str; 13] =
     ["alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"];
@@ -43,6 +43,7 @@ pub fn check(settings: &Settings, capabilities: &Capabilities) -> Result<(), Err
         return Err(Error::new(Code::UnsupportedTurnDetection, message).at("overlap_policy"));
     }
     check_tools(settings, capabilities)?;
+    duplex_model(settings, capabilities).map_or(Ok(()), |model| check_duplex(settings, model))?;
     let listed = languages(settings).into_iter().map(|code| ("languages", code));
     let mut named = listed.chain(language(settings).map(|code| ("language", code)));
     named.find(|(_, code)| !capabilities.languages.contains(code)).map_or(Ok(()), |(field, code)| {
@@ -51,14 +52,52 @@ pub fn check(settings: &Settings, capabilities: &Capabilities) -> Result<(), Err
     })
 }
 
+/// The full-duplex model that decides when to speak in such a session, if one does.
+pub fn duplex_model(settings: &Settings, capabilities: &Capabilities) -> Option<DuplexModel> {
+    let decides =
+        |model: &DuplexModel| settings.mode == Mode::Native || (settings.mode == Mode::Turns && !model.takes_turns);
+    capabilities.duplex.filter(|model| settings.chat.is_none() && decides(model))
+}
+
+fn check_duplex(
+    settings: &Settings,
+    DuplexModel { period, max_tools, has_voice, .. }: DuplexModel,
+) -> Result<(), Error> {
+    let [high, low, ..] = settings.window.sizes;
+    let (code, field, message) = if settings.tools.offered().len() > max_tools {
+        (Code::Unsupported, "tools", format!("this model takes at most {max_tools} tools"))
+    } else if period.as_millis() > settings.unit_ms.into() {
+        (Code::InvalidValue, "chunk_period_ms", format!("this model's unit is {} ms", period.as_millis()))
+    } else if settings.has_reference_voice && !has_voice {
+        let message = "this model's words are spoken by the server's voices, which cannot be cloned; leave out \
+            ref_audio, and name one as voice";
+        (Code::Unsupported, "ref_audio", message.into())
+    } else if let Some((_, field)) =
+        settings.window.sizes.iter().zip(SlidingWindow::SIZES).find(|(size, _)| **size == 0)
+    {
+        (Code::InvalidValue, field, format!("{field} must be at least 1"))
+    } else if low >= high {
+        let [above, field, ..] = SlidingWindow::SIZES;
+        (Code::InvalidValue, field, format!("{field} is {low}, and must be less than {above}, which is {high}"))
+    } else {
+        return Ok(());
+    };
+    Err(Error::new(code, message).at(field))
+}
+
+pub fn window(SlidingWindow { mode, sizes }: SlidingWindow) -> Window {
+    match (mode, sizes.map(|size| size as usize)) {
+        (WindowMode::Off, _) => Window::Off,
+        (WindowMode::Basic, [high, low, ..]) => Window::Basic { high, low },
+        (WindowMode::Context, [.., units, tokens]) => Window::Context { units, tokens },
+    }
+}
+
 /// Quick for tools whose grammars have been compiled ahead.
 fn check_tools(Settings { tools, .. }: &Settings, capabilities: &Capabilities) -> Result<(), Error> {
     if let (ToolChoice::Named(name), []) = (&tools.choice, &tools.callable()[..]) {
         let message = format!("tool_choice is {name:.80}, which is neither auto, none, required nor one of the tools");
         return Err(Error::new(Code::InvalidValue, message).at("tool_choice"));
-    }
-    if let Some(most) = capabilities.duplex_tools.filter(|most| tools.offered().len() > *most) {
-        return Err(Error::new(Code::Unsupported, format!("this model takes at most {most} tools")).at("tools"));
     }
     let checked = capabilities.grammars.as_ref().map_or(Ok(()), |grammars| grammars.check(&tools.declared));
     checked.map_err(|cause| Error::new(Code::InvalidValue, cause).at("tools"))

@@ -25,15 +25,17 @@ def bench(tmp_path, *flags, **settings):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1200)
 def test_it_checks_the_kernels_and_then_prints_every_figure(tmp_path):
-    done = bench(tmp_path, "--tiny", "--seconds", "850")
+    done = bench(tmp_path, "--tiny", "--seconds", "1150")
     assert done.returncode == 0, done.stdout + done.stderr
-    kernels, thinker, duplex, *pipelines = done.stdout.split("\n## ")[1:]
+    kernels, thinker, duplex, minicpm, *pipelines = done.stdout.split("\n## ")[1:]
     assert "Stand-in (CPU emulation)" in kernels and "All checks passed" in kernels and "a decode step" in kernels
     assert re.search(r"GEMV 1 x .*, int8 .*% of memory", kernels)
     assert re.findall(r"GEMM 64 x 64 x 64, (\w+) +\d+% of cuBLAS", kernels) == ["int8", "f16", "bf16"]
     assert re.search(r"Decode at batch 1: [\d.]+ tokens/s, \d+% of copy bandwidth", thinker)
     assert re.search(r"2 sessions of 1 s\nA frame takes [\d.]+ ms.*\nLate frames: \d+ of 26", duplex)
+    assert re.search(r"2 sessions of 1 s\nA unit takes [\d.]+ ms.*\nLate units: \d+ of 2", minicpm)
     for pipeline, target in zip(pipelines, [40, 150], strict=True):
         assert re.search(rf"Random weights.*\nCommit to first sound: \d+ ms.*{target}\)\n1 callers: ", pipeline)
         assert re.search(r"Callers held: \d", pipeline)

@@ -30,8 +30,8 @@ def antiphon(*arguments, fails=False, **environment):
     return result.stdout + result.stderr
 
 
-def film(file, seconds, *sound):
-    command = ["ffmpeg", "-v", "error", "-loop", 1, "-r", 2, "-i", CAT, *sound, "-t", seconds, "-s", "320x240", file]
+def film(file, seconds, *sound, picture=CAT):
+    command = ["ffmpeg", "-v", "error", "-loop", 1, "-r", 2, "-i", picture, *sound, "-t", seconds, "-s", "320x240", file]
     subprocess.run(list(map(str, command)), check=True)
 
 

@@ -10,11 +10,12 @@ use serde_json::{Value, json};
 use crate::bench::Spread;
 use crate::config::Config;
 use crate::engine::{
-    CodecTrial, Delivery, DuplexUnit, Engine, Job, Machine, Opening, ThinkerTrial, Utterance, time_conversations,
-    time_job, time_streams,
+    CodecTrial, Delivery, Engine, Job, Machine, Opening, ThinkerTrial, Utterance, time_conversations, time_job,
+    time_streams,
 };
-use crate::media::{MODEL_RATE, read_audio, wav_bytes};
+use crate::media::{MODEL_RATE, Picture, read_audio, wav_bytes};
 use crate::models::mimi;
+use crate::session::window;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -64,6 +65,9 @@ pub enum Command {
         /// How long each lasts
         #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=3600))]
         seconds: u32,
+        /// A picture that comes with every unit, for a model that watches
+        #[arg(long, value_name = "FILE")]
+        picture: Option<PathBuf>,
         #[command(flatten)]
         trial: Trial,
     },
@@ -141,17 +145,34 @@ pub async fn run(command: Command) -> Result<()> {
                 format!("a unit is transcribed in {usual:.0} ms, and {late} of {} were late", took.len()),
             )
         }
-        Command::Duplex { file, sessions, seconds, .. } => {
+        Command::Duplex { file, sessions, seconds, picture, .. } => {
             let (sound, count) = (read_audio(&file, MODEL_RATE)?, sessions as usize);
             ensure!(!sound.is_empty(), "{} holds no sound", file.display());
             (config.server.max_sessions, config.server.max_talking) = (count, count);
             config.thinker.batch = NonZeroUsize::try_from(count)?;
-            let (engine, frames) = (Engine::start(&config)?, (seconds * 25).div_ceil(2));
-            ensure!(engine.capabilities().is_duplex(), "thinker.model is not a full-duplex model");
-            let opening = Opening { instructions: config.session.instructions, ..Opening::default() };
-            let took = time_conversations(&engine, &opening, &sound, [sessions, frames]).await?;
+            config.sight.enabled = picture.is_some();
+            let engine = Engine::start(&config)?;
+            let period = engine.capabilities().duplex.context("thinker.model is not a full-duplex model")?.period;
+            let frame = |path: PathBuf| {
+                ensure!(engine.capabilities().max_pictures > 0, "thinker.model does not watch");
+                let read = || {
+                    anyhow::Ok(
+                        Picture::open(std::fs::read(&path)?)?.framed(engine.capabilities().framing.with_slices(1))?,
+                    )
+                };
+                read().with_context(|| format!("cannot read {}", path.display()))
+            };
+            let (picture, frames) =
+                (picture.map(frame).transpose()?, (1000 * seconds).div_ceil(period.as_millis() as u32));
+            let opening = Opening {
+                instructions: config.session.instructions,
+                window: window(Default::default()),
+                ..Opening::default()
+            };
+            let took =
+                time_conversations(&engine, (&opening, period), (&sound, picture.as_ref()), [sessions, frames]).await?;
             let (late, usual) =
-                (took.iter().filter(|own| **own > DuplexUnit::PERIOD).count(), median(took.iter().copied().map(ms)));
+                (took.iter().filter(|own| **own > period).count(), median(took.iter().copied().map(ms)));
             let slowest = took.iter().copied().map(ms).fold(0.0, f64::max);
             (
                 json!({"frame_ms": usual, "slowest_frame_ms": slowest, "frames": took.len(), "late_frames": late}),

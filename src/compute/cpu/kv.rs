@@ -10,7 +10,7 @@ use super::pool::{Disjoint, Pool};
 use super::simd::{Isa, LANES, Simd, dispatch};
 use super::tile::PANEL;
 use crate::compute::host::HostTensor;
-use crate::compute::{KvShape, Layout, PAGE_TOKENS, Shape};
+use crate::compute::{KvShape, Layout, PAGE_TOKENS, Shape, Shift};
 
 const _: () = assert!(PAGE_TOKENS == PANEL);
 
@@ -105,6 +105,40 @@ impl Kv {
                 }
             }
         });
+    }
+
+    pub(super) fn shift<T: Default>(
+        &mut self,
+        (isa, pool): (Isa, &mut Pool<T>),
+        shifts: &[Shift],
+        rotary: &HostTensor,
+    ) {
+        let (shape, cache) = (self.shape, Disjoint::new(&mut self.values));
+        assert_eq!((rotary.rows(), rotary.cols()), (shifts.len(), shape.head_dim));
+        pool.run(shape.layers * shape.heads, &|task, _| {
+            let start = |page| head_start(shape, page, task / shape.heads, task % shape.heads);
+            let (mut key, mut value) = (vec![0.0; shape.head_dim], vec![0.0; shape.head_dim]);
+            for (row, shift) in shifts.iter().enumerate() {
+                for [from, to] in shift.moves() {
+                    // SAFETY: each task has its own head, and holds one page of it at a time.
+                    load_token(unsafe { cache.part(start(from.0), head_len(shape)) }, from.1, &mut key, &mut value);
+                    rotate(&mut key, rotary.row(row));
+                    // SAFETY: as above.
+                    let stored = unsafe { cache.part(start(to.0), head_len(shape)) };
+                    dispatch!(isa, s => store_token(s, &key, &value, to.1, stored));
+                }
+            }
+        });
+    }
+}
+
+fn load_token(stored: &[PanelPairs], slot: usize, key: &mut [f32], value: &mut [f32]) {
+    let (steps, stored) = stored.split_at(2);
+    let (steps, (keys, values)) = (cast::<_, f32>(steps), stored.split_at(stored.len() / 2));
+    for (at, (key, value)) in key.iter_mut().zip(value).enumerate() {
+        let pair = values[(at / PANEL * PAGE_TOKENS + slot) / 2].as_flattened()[at % PANEL];
+        *key = f32::from(keys[at / 2].as_flattened()[slot][at % 2]) * steps[slot];
+        *value = f32::from(pair[slot % 2]) * steps[PAGE_TOKENS + slot];
     }
 }
 

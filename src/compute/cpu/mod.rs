@@ -262,6 +262,10 @@ impl Backend for Cpu {
         kv.store((self.isa, &mut self.pool), x, rotary, batch, layer);
     }
 
+    fn shift_kv(&mut self, shifts: &[Shift], rotary: &HostTensor, kv: &mut Kv) {
+        kv.shift((self.isa, &mut self.pool), shifts, rotary);
+    }
+
     fn attend(
         &mut self,
         x: &HostTensor,

@@ -4,7 +4,7 @@ use super::launch::{Argument, Grid, arguments};
 use super::memory::Buffer;
 use super::stream::{COUNTERS, Stream};
 use super::tensor::{Tensor, rung};
-use crate::compute::{Attention, HeadPreparation, KvShape, Layout, PAGE_TOKENS};
+use crate::compute::{Attention, HeadPreparation, KvShape, Layout, PAGE_TOKENS, Shift};
 
 const MAX_HEAD_DIM: usize = 128;
 /// With more queries than this in a sequence, it pays for them to share each page.
@@ -62,6 +62,24 @@ impl Kv {
         let arguments = arguments![&x.buffer, x.cols, rotary, &batch.tables, pages, start, page_size, heads, head_dim];
         // SAFETY: the shapes, positions and pages have been checked.
         unsafe { stream.launch("store_kv", Grid::of(x.padded_rows(stream), 256), arguments) }
+    }
+
+    pub(super) fn shift(&self, stream: &mut Stream, shifts: &[Shift], rotary: &Tensor, words: &mut Vec<u32>) {
+        let KvShape { layers, heads, head_dim } = self.shape;
+        assert!(!stream.is_padded && (rotary.rows, rotary.cols) == (shifts.len(), head_dim));
+        // The table `Shift` of `kernels/cache.cu`, and then the pages that it points to.
+        let mut first_page = 4 * shifts.len();
+        words.clear();
+        for Shift { table, first, distance } in shifts {
+            assert!(distance <= first && table.pages().iter().all(|&page| (page as usize) < self.pages));
+            words.extend([*first, table.len(), *distance, first_page].map(|word| word as u32));
+            first_page += table.pages().len();
+        }
+        words.extend(shifts.iter().flat_map(|shift| shift.table.pages()));
+        let (table, page_size) = (stream.table(words), page_bytes(self.shape) / 2);
+        let grid = Grid { blocks: [layers * heads, 2, shifts.len()], ..Grid::of(1, MAX_HEAD_DIM / 2) };
+        // SAFETY: the positions and pages have been checked.
+        unsafe { stream.launch("shift_kv", grid, arguments![table, &rotary.buffer, &self.buffer, page_size, head_dim]) }
     }
 }
 

@@ -327,6 +327,10 @@ impl Backend for Cuda {
         kv.store(&mut self.stream, x, rotary, batch, layer);
     }
 
+    fn shift_kv(&mut self, shifts: &[Shift], rotary: &Tensor, kv: &mut Kv) {
+        kv.shift(&mut self.stream, shifts, rotary, &mut self.words);
+    }
+
     fn attend(&mut self, x: &Tensor, attention: &Attention<Tensor>, batch: &Batch, kv: &Kv, out: &mut Tensor) {
         self.attender.attend(&mut self.stream, (x, None), attention, (batch, kv), out);
     }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use derive_where::derive_where;
 
-use crate::compute::{Activation, Attention, Backend, HeadPreparation, Merge, Norm, Precision};
+use crate::compute::{Activation, Attention, Backend, HeadPreparation, KvShape, Merge, Norm, Precision};
 use crate::models::files::Tensors;
 
 pub type Layer<B> = (SelfAttention<B>, FeedForward<B>);
@@ -34,6 +34,24 @@ pub struct Scratch<B: Backend> {
     pub wide: B::Tensor,
     pub attended: B::Tensor,
     pub indices: B::Indices,
+    /// For an output that attends.
+    pub kv: LayerKv<B>,
+}
+
+/// One layer's keys and values, with its number of pages.
+#[derive_where(Default)]
+pub struct LayerKv<B: Backend>(Option<(B::Kv, usize)>);
+
+impl<B: Backend> LayerKv<B> {
+    /// What it held is lost if it has to grow.
+    pub fn reserve(&mut self, b: &mut B, [heads, width]: [usize; 2], pages: usize) -> &mut B::Kv {
+        self.0.take_if(|(_, own)| *own < pages);
+        &mut self.0.get_or_insert_with(|| (b.kv(KvShape { layers: 1, heads, head_dim: width / heads }, pages), pages)).0
+    }
+
+    pub fn get(&mut self) -> Option<&mut B::Kv> {
+        self.0.as_mut().map(|(kv, _)| kv)
+    }
 }
 
 pub struct SelfAttention<B: Backend> {

@@ -15,7 +15,7 @@ pub mod tests;
 use std::ops::Range;
 
 use crate::compute::Backend;
-pub use layer::{FeedForward, Layer, Scratch, SelfAttention, Stack};
+pub use layer::{FeedForward, Layer, LayerKv, Scratch, SelfAttention, Stack};
 pub use media::{Embedder, MediaEncoder};
 pub use pass::Tile;
 pub use slots::{Encoding, Slots};
@@ -34,6 +34,17 @@ pub trait Encoder<B: Backend> {
     fn outline(&self) -> &Outline;
     fn layers(&self) -> &[Layer<B>];
     fn rows(&self, window: &Self::Window) -> usize;
+
+    /// With a number, a window's rows stand in chunks of so many, and none attends past the end of its own. The
+    /// granule must be a multiple of it.
+    fn chunk_rows(&self) -> Option<usize> {
+        None
+    }
+
+    /// A window's part of what is read back, in any unit.
+    fn read_share(&self, window: &Self::Window) -> usize {
+        self.rows(window)
+    }
 
     /// Of a whole pass over one window.
     fn pass_cost(&self, rows: usize) -> usize {

@@ -5,16 +5,16 @@ use std::ops::Range;
 
 use derive_where::derive_where;
 
-use super::{Encoder, FLOAT_COST, Outline, Part, Piece, Scratch};
-use crate::compute::{Attention, Backend, KvShape, Layout, PAGE_TOKENS, PageTable, Shape};
+use super::{Encoder, FLOAT_COST, LayerKv, Outline, Part, Piece, Scratch};
+use crate::compute::{Attention, Backend, Layout, PAGE_TOKENS, PageTable, Shape};
 
 /// Its memory is kept from one use to the next.
 #[derive_where(Default)]
 pub struct Pass<B: Backend> {
     /// Those in use come first.
     tiles: Vec<Tile<B>>,
-    /// With its number of pages. It is one layer's worth: nothing reads an encoder layer's keys again.
-    kv: Option<(B::Kv, usize)>,
+    /// Nothing reads an encoder layer's keys again.
+    kv: LayerKv<B>,
     /// Each with its tile and its cost.
     operations: VecDeque<(Operation, usize, usize)>,
     /// The rows of [`Tile::out`] that have been read back.
@@ -30,7 +30,7 @@ pub struct Tile<B: Backend> {
     pub out: B::Tensor,
     /// Where its keys and values go. The outputs of the last layer may use it for their own.
     pub stored: B::Batch,
-    /// The whole of each window, which its queries see.
+    /// As much of each window as its queries see.
     attended: B::Batch,
     queries: B::Tensor,
     /// Each piece's window, and its rows of that.
@@ -85,18 +85,18 @@ impl<B: Backend> Pass<B> {
             _ => vec![rows.iter().map(|&rows| 0..rows).enumerate().collect()],
         };
         let first_page = |window: usize| rows[..window].iter().map(|rows| rows.div_ceil(PAGE_TOKENS)).sum::<usize>();
-        let pages = first_page(rows.len());
-        if self.kv.as_ref().is_none_or(|(_, own)| *own < pages) {
-            let shape = KvShape { layers: 1, heads: outline.heads, head_dim: outline.width / outline.heads };
-            self.kv = Some((b.kv(shape, pages), pages));
-        }
+        self.kv.reserve(b, [outline.heads, outline.width], first_page(rows.len()));
         let sizes: Vec<usize> = tiles.iter().map(|pieces| pieces.iter().map(|(_, own)| own.len()).sum()).collect();
         self.tiles.resize_with(self.tiles.len().max(tiles.len()), Tile::default);
         for (tile, pieces) in self.tiles.iter_mut().zip(tiles) {
             let (mut stored, mut attended) = (Layout::default(), Layout::default());
             for (window, own) in &pieces {
                 stored.push(own.len(), &PageTable::contiguous(first_page(*window), own.end));
-                attended.push(own.len(), &PageTable::contiguous(first_page(*window), rows[*window]));
+                let chunk = encoder.chunk_rows().unwrap_or(rows[*window]);
+                for first in own.clone().step_by(chunk) {
+                    let seen = rows[*window].min((first / chunk + 1) * chunk);
+                    attended.push(seen.min(own.end) - first, &PageTable::contiguous(first_page(*window), seen));
+                }
             }
             b.write_batch(&stored, &mut tile.stored);
             b.write_batch(&attended, &mut tile.attended);
@@ -145,7 +145,7 @@ impl<B: Backend> Pass<B> {
         s: &mut Scratch<B>,
         target: &mut E::Target,
     ) -> Option<Vec<Vec<f32>>> {
-        let (kv, _) = self.kv.as_mut()?;
+        let kv = self.kv.get()?;
         let all = Attention { layer: 0, heads: encoder.outline().heads, causal: false, relative: None };
         let mut spent = 0;
         while let Some(&(operation, tile, cost)) = self.operations.front() {
@@ -184,9 +184,9 @@ impl<B: Backend> Pass<B> {
                 }
             }
         }
-        let rows: Vec<usize> = windows.iter().map(|(_, window)| encoder.rows(window)).collect();
-        let (total, mut rest) = (rows.iter().sum::<usize>(), &self.values[..]);
-        let share = |rows: &usize| rest.split_off(..self.values.len() * rows / total).unwrap_or_default().to_vec();
-        Some(rows.iter().map(share).collect())
+        let shares: Vec<usize> = windows.iter().map(|(_, window)| encoder.read_share(window)).collect();
+        let (total, mut rest) = (shares.iter().sum::<usize>(), &self.values[..]);
+        let own = |share: &usize| rest.split_off(..self.values.len() * share / total).unwrap_or_default().to_vec();
+        Some(shares.iter().map(own).collect())
     }
 }

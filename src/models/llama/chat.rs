@@ -1,11 +1,11 @@
 //! From a conversation to tokens through the checkpoint's own chat template, and from tokens back to text.
 
 mod coaching;
+mod marks;
 mod template;
 #[cfg(test)]
 mod tests;
 
-use std::iter::repeat_n;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -16,7 +16,7 @@ use tokenizers::Tokenizer;
 use super::GenerationConfig;
 use crate::compute::TokenMask;
 use crate::functions::{Call, Grammars, Similarity, Tool, WordsAlone};
-use crate::models::embeddings::{Embeddings, Modality};
+use crate::models::embeddings::Embeddings;
 use crate::models::files::read_json;
 use crate::models::hub::Checkpoint;
 use crate::models::stand_in::ForcedReply;
@@ -24,6 +24,7 @@ use crate::models::tokenizer::read_tokenizer;
 use crate::speech::HiddenSpans;
 use crate::text::spaced;
 pub use coaching::FewShot;
+use marks::{Marks, content};
 pub use template::CallStyle;
 use template::Templates;
 
@@ -34,29 +35,6 @@ const BREAK: char = '\u{fdd0}';
 const OPEN_END: char = '\u{fdd1}';
 /// A message's role and separators, as if they were this many bytes of text.
 const MESSAGE_BYTES: usize = 24;
-
-/// How a picture or sound stands in a prompt.
-struct Marks {
-    /// The type of its part of a message.
-    part: &'static str,
-    /// What the template writes for that, and what the model's processor puts around the media item's own tokens.
-    mark: &'static str,
-    before: &'static [&'static str],
-    after: &'static [&'static str],
-}
-
-impl Marks {
-    fn of(item: &Embeddings) -> Self {
-        const EDGE: &str = "<fake_token_around_image>";
-        let (part, mark, before, after): (_, _, &[_], &[_]) = match item.modality {
-            Modality::Image => ("image", "<image>", &[EDGE, "<global-img>"], &[EDGE]),
-            Modality::Grid(_) => ("image", "<|image_pad|>", &[], &[]),
-            Modality::Sound => ("audio", "<|audio_pad|>", &[], &[]),
-            Modality::Video(_) => ("video", "<|video_pad|>", &["<|audio_start|>"], &["<|audio_end|>"]),
-        };
-        Self { part, mark, before, after }
-    }
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Message {
@@ -131,6 +109,8 @@ pub struct Chat {
     pub call_style: CallStyle,
     /// Its template writes a message's calls. Otherwise they go in the message's text.
     writes_calls: bool,
+    /// Its template takes a list of parts for a message that has media.
+    takes_parts: bool,
     pub grammars: Arc<Grammars>,
     /// The tokens that end a reply.
     pub stops: Vec<u32>,
@@ -178,6 +158,7 @@ impl Chat {
             tags,
             call_style,
             writes_calls,
+            takes_parts: json("config.json")?["model_type"] != "minicpmo",
             grammars,
             stops,
             vocabulary,
@@ -199,6 +180,10 @@ impl Chat {
     /// With random weights, the tokens that may follow the first `written` of a reply. They make it three sentences.
     pub fn forced(&self, written: usize) -> Option<&TokenMask> {
         self.forced.as_ref().map(|forced| forced.mask(written))
+    }
+
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, PromptError> {
@@ -286,15 +271,10 @@ impl Chat {
     fn show<'a>(&self, tokens: Vec<u32>, messages: impl Iterator<Item = &'a Message>) -> Result<Vec<u32>, PromptError> {
         let mut media = messages.flat_map(|message| &message.media).peekable();
         let mut shown = Vec::with_capacity(tokens.len());
-        let find = |names: &[&str]| -> Result<Vec<u32>, PromptError> {
-            names.iter().map(|name| self.tokenizer.token_to_id(name).ok_or(PromptError::Blind)).collect()
-        };
         for token in tokens {
-            match media.next_if(|item| self.tokenizer.token_to_id(Marks::of(item).mark) == Some(token)) {
-                Some(item) => {
-                    let Marks { before, after, .. } = Marks::of(item);
-                    shown.extend(find(before)?.into_iter().chain(repeat_n(item.token, item.rows)).chain(find(after)?));
-                }
+            let marks = |item| Marks::of(item, self.takes_parts);
+            match media.next_if(|item| self.tokenizer.token_to_id(marks(item).mark) == Some(token)) {
+                Some(item) => shown.extend(marks(item).tokens(item, &self.tokenizer).ok_or(PromptError::Blind)?),
                 None => shown.push(token),
             }
         }
@@ -322,7 +302,7 @@ impl Chat {
             let mut texts =
                 turns.pop_if(|(last, ..)| *last == role).map_or_else(|| vec![String::new()], |(_, texts, _)| texts);
             texts.extend(message.media.iter().map(|_| String::new()));
-            parts.extend(message.media.iter().map(|item| Marks::of(item).part));
+            parts.extend(message.media.iter().map(|item| Marks::of(item, self.takes_parts)));
             let last = texts.len() - 1;
             if !texts[last].is_empty() {
                 texts[last].push(if role == Role::System || told.is_some() || follows_result { '\n' } else { ' ' });
@@ -382,16 +362,6 @@ impl Chat {
         }
         text
     }
-}
-
-/// A string, as every template takes it, unless there are media. `kinds` names those in turn.
-fn content<'a>(texts: &[String], kinds: &mut impl Iterator<Item = &'a str>) -> Value {
-    if let [text] = texts {
-        return text.as_str().into();
-    }
-    let words = |text: &String| json!({"type": "text", "text": text});
-    let later = texts[1..].iter().zip(kinds).flat_map(|(text, kind)| [json!({"type": kind}), words(text)]);
-    [words(&texts[0])].into_iter().chain(later).filter(|part| part["text"] != "").collect()
 }
 
 /// Turns a reply's tokens into text as they come, holding back the bytes of an unfinished character.

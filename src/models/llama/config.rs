@@ -132,6 +132,8 @@ impl Config {
             "qwen3_vl" | "qwen3_vl_moe" => (&json["text_config"], "model.language_model", true),
             "smolvlm" | "idefics3" => (&json["text_config"], "model.text_model", false),
             "qwen3_omni_moe" => (&json["thinker_config"]["text_config"], "thinker.model", true),
+            "minicpmo" if json["attention_bias"] == false => (json, "llm.model", true),
+            "minicpmo" => bail!("it is an earlier MiniCPM-o than 4.5, whose thinker is a Qwen3"),
             other => bail!("its model_type is {other:?}, which is no Llama"),
         };
         ensure!(
@@ -139,7 +141,11 @@ impl Config {
             "it is quantised ({}), and only weights in bf16, f16 or f32 can be loaded",
             json["quantization_config"]["quant_method"].as_str().unwrap_or("by an unnamed method")
         );
-        let head = if prefix == "thinker.model" { "thinker.lm_head" } else { "lm_head" };
+        let head = match prefix {
+            "thinker.model" => "thinker.lm_head",
+            "llm.model" => "llm.lm_head",
+            _ => "lm_head",
+        };
         let is_tied = json["tie_word_embeddings"].as_bool().unwrap_or(json["model_type"] == "smollm3");
         let (head, mut decoder) = ((!is_tied).then_some(head), Self::of_decoder(text, prefix)?);
         if let Some(experts) = decoder.experts.as_mut().filter(|_| json["model_type"] == "qwen3_vl_moe") {
@@ -252,6 +258,7 @@ mod tests {
         let stretch = |factor| json!({"rope_type": "llama3", "factor": factor, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 64});
         for (json, cause) in [
             (json!({"model_type": "whisper"}), "\"whisper\""),
+            (json!({"model_type": "minicpmo", "version": 2.6}), "earlier MiniCPM-o"),
             (json!({"model_type": "llama", "hidden_act": "gelu"}), "\"gelu\""),
             (json!({"model_type": "llama", "rope_scaling": {"rope_type": "yarn"}}), "\"yarn\""),
             (json!({"model_type": "llama", "rope_scaling": {"rope_type": "llama3"}}), "factor"),

@@ -66,11 +66,24 @@ impl<B: Backend> Llama<B> {
 
     /// Adds the step's tokens to their sequences' pages, and leaves the wanted logits in the scratch.
     pub fn forward(&self, b: &mut B, step: &TokenBatch, kv: &mut B::Kv, s: &mut Scratch<B>) {
+        self.forward_with(b, step, &[], kv, s);
+    }
+
+    /// The same, with embeddings that are on the device already, and the rows of the step that they stand for.
+    pub fn forward_with(
+        &self,
+        b: &mut B,
+        step: &TokenBatch,
+        given: &[(&B::Tensor, &B::Indices)],
+        kv: &mut B::Kv,
+        s: &mut Scratch<B>,
+    ) {
         let (Scratch { tokens, pass, logits, media_rows, states }, width) = (s, self.config.width);
         self.decoder.prepare(b, &step.layout, step.positions(), &step.wanted, pass);
         b.write_indices(&step.tokens, tokens);
-        b.padded(step.layout.only_decodes() && step.media.is_empty(), |b| {
+        b.padded(step.layout.only_decodes() && step.media.is_empty() && given.is_empty(), |b| {
             b.embed(&self.embeddings, tokens, &mut pass.x);
+            given.iter().for_each(|(embeddings, rows)| b.scatter(embeddings, rows, &mut pass.x));
             for (first, item, rows) in &step.media {
                 let values: Vec<f32> = rows.clone().flat_map(|row| &item.row(row)[..width]).copied().collect();
                 b.overwrite(&values, *first, &mut pass.x);

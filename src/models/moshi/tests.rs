@@ -35,7 +35,10 @@ fn dialogue_agrees<B: Backend>(b: &mut B, name: &str, tolerance: f32) {
     for samples in speech(4000, 50 * FRAME).chunks(FRAME) {
         model.push(
             &mut own,
-            DuplexUnit::silent(Some(Opening { instructions: list(LISTS, "persona"), ..Opening::default() })),
+            DuplexUnit {
+                opening: Some(Opening { instructions: list(LISTS, "persona"), ..Opening::default() }),
+                ..model.trial_unit()
+            },
         );
         model.prepare(&mut own);
         // The reference hears these very samples, with no resampling.
@@ -109,7 +112,7 @@ fn a_conversation_takes_no_more_memory_once_its_window_is_full() {
     let (model, mut own) = (tiny("moshi", &settings(), |source| moshi(b, source)), Sequence::default());
     let mut memory = model.memory(b, ONE);
     let pages = (0..400).map(|_| {
-        model.push(&mut own, DuplexUnit::silent(None));
+        model.push(&mut own, model.trial_unit());
         model.prepare(&mut own);
         step(b, &model, &mut own, &mut memory);
         memory.network.transformer.cache.used_pages()

@@ -42,7 +42,10 @@ fn whole_numbers(name: &str) -> Vec<u32> {
 
 fn pixels(name: &str, width: u32, height: u32) -> Vec<Pixels> {
     let levels: Vec<u8> = expected(name).into_iter().map(|level| level as u8).collect();
-    levels.chunks((3 * width * height) as usize).map(|rgb| Pixels { width, height, rgb: rgb.into() }).collect()
+    levels
+        .chunks((3 * width * height) as usize)
+        .map(|rgb| Pixels { width, height, rgb: rgb.into(), slices: Vec::new() })
+        .collect()
 }
 
 fn speech(name: &str) -> Vec<f32> {

@@ -50,7 +50,7 @@ pub fn sounds_finished(samples: &[f32]) -> f32 {
 
 impl<B: Backend> Network<B> {
     fn new(b: &mut B, precision: Precision) -> Result<Self> {
-        let tensors = &Tensors::embedded(include_bytes!("weights.safetensors.gz"))?;
+        let tensors = &Tensors::embedded(include_bytes!("weights.safetensors.zst"))?;
         let stack = Stack {
             tensors,
             width: WIDTH,

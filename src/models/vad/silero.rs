@@ -50,7 +50,7 @@ thread_local! {
 
 impl Network {
     fn new() -> Result<Self> {
-        let (tensors, mut cpu) = (Tensors::embedded(include_bytes!("weights.safetensors.gz"))?, Cpu::on_this_thread());
+        let (tensors, mut cpu) = (Tensors::embedded(include_bytes!("weights.safetensors.zst"))?, Cpu::on_this_thread());
         let lstm = |name: &str, shape: &[usize]| tensors.values(&format!("lstm_cell.{name}"), shape);
         let (from_input, from_state) =
             (lstm("weight_ih", &[4 * WIDTH, WIDTH])?, lstm("weight_hh", &[4 * WIDTH, WIDTH])?);

@@ -8,7 +8,8 @@ mod repetition;
 #[cfg(test)]
 pub(super) mod tests;
 mod transcription;
-pub(super) mod vocabulary;
+pub(super) mod trunk;
+mod vocabulary;
 
 use anyhow::{Result, ensure};
 
@@ -23,8 +24,10 @@ use crate::config;
 use crate::media::Mel;
 pub use entry::Entry;
 use heads::{AlignmentHeads, WithKeys};
+pub(super) use network::Spectrogram;
 use network::{Config, DecoderInput, Network};
 use transcription::{Rules, Transcription};
+pub(super) use trunk::{AUDIO_POSITIONS, Excerpt, Trunk};
 use vocabulary::Vocabulary;
 
 /// However long the hints beside it, a transcript may prefill this many tokens in a step: those that name its task.

@@ -7,9 +7,8 @@ use derive_where::derive_where;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::compute::{
-    Activation, Attention, Backend, Conv, ConvSpan, KvShape, Layout, Merge, Norm, PAGE_TOKENS, PageTable, Precision,
-};
+use super::trunk::{self, AUDIO_POSITIONS, EPSILON, Excerpt, Trunk, TrunkConfig};
+use crate::compute::{Activation, Attention, Backend, KvShape, Layout, Merge, Norm, PAGE_TOKENS, PageTable, Precision};
 use crate::media::Mel;
 use crate::models::encoder::{
     self, Encoder, FLOAT_COST, FeedForward, Layer, Outline, Part, Piece, SelfAttention, Stack, Tile,
@@ -17,14 +16,11 @@ use crate::models::encoder::{
 use crate::models::files::{Tensors, read_json};
 use crate::models::hub::Checkpoint;
 
-/// The encoder's positions in its full window of 30 seconds.
-const AUDIO_POSITIONS: usize = 1500;
 pub const TEXT_POSITIONS: usize = 448;
 /// A slot's pages of the decoder's cache hold a window of audio, and then its text.
 const AUDIO_PAGES: usize = AUDIO_POSITIONS.div_ceil(PAGE_TOKENS);
 const SLOT_PAGES: usize = AUDIO_PAGES + TEXT_POSITIONS.div_ceil(PAGE_TOKENS);
 pub const SLOT_TOKENS: usize = SLOT_PAGES * PAGE_TOKENS;
-const EPSILON: f32 = 1e-5;
 
 #[derive(Debug, Deserialize)]
 pub struct Config {
@@ -63,10 +59,7 @@ impl Config {
 pub struct Network<B: Backend> {
     pub config: Config,
     outline: Outline,
-    convs: [B::Matrix; 2],
-    audio_positions: B::Tensor,
-    encoder: Vec<Layer<B>>,
-    encoder_norm: Norm<B::Tensor>,
+    encoder: Trunk<B>,
     embeddings: B::Matrix,
     text_positions: B::Tensor,
     decoder: Vec<(SelfAttention<B>, CrossAttention<B>, FeedForward<B>)>,
@@ -93,7 +86,11 @@ impl Spectrogram {
 
     /// In the encoder.
     pub fn rows(&self) -> usize {
-        self.frames / 2
+        self.frames.div_ceil(2)
+    }
+
+    pub fn excerpt(&self, rows: &Range<usize>) -> Excerpt<'_> {
+        Excerpt { mel: &self.values, rows: rows.clone(), position: rows.start }
     }
 }
 
@@ -140,18 +137,10 @@ pub struct Scratch<B: Backend> {
 impl<B: Backend> Network<B> {
     pub fn new(b: &mut B, config: Config, tensors: &Tensors, precision: Precision) -> Result<Self> {
         let width = config.d_model;
-        let stack =
-            |hidden| Stack { tensors, width, hidden, epsilon: EPSILON, activation: Activation::Gelu, precision };
-        let halves = |b: &mut B, layer: &str, hidden: usize| -> Result<_> {
-            let (stack, attention) = (stack(hidden), format!("{layer}.self_attn"));
-            Ok((
-                SelfAttention::load(b, stack, &format!("{attention}_layer_norm"), &attention)?,
-                FeedForward::load(b, stack, &format!("{layer}.final_layer_norm"), layer)?,
-            ))
-        };
+        let (hidden, activation) = (config.decoder_ffn_dim, Activation::Gelu);
+        let stack = Stack { tensors, width, hidden, epsilon: EPSILON, activation, precision };
         let decoder_layer = |b: &mut B, layer: &str| -> Result<_> {
-            let (attention, feed_forward) = halves(b, layer, config.decoder_ffn_dim)?;
-            let (stack, name) = (stack(config.decoder_ffn_dim), format!("{layer}.encoder_attn"));
+            let ((attention, feed_forward), name) = (trunk::layer(b, stack, layer)?, format!("{layer}.encoder_attn"));
             let cross = CrossAttention {
                 norm: tensors.norm(b, &format!("{layer}.encoder_attn_layer_norm"), width, EPSILON)?,
                 query: stack.projections(b, &name, &["q"])?,
@@ -160,31 +149,13 @@ impl<B: Backend> Network<B> {
             };
             Ok((attention, cross, feed_forward))
         };
-        let conv = |name, inputs| tensors.conv(name, width, inputs, 3).map(|conv| conv.with(Activation::Gelu));
-        let positions = |side, count| tensors.values(&format!("model.{side}.embed_positions.weight"), &[count, width]);
+        let Config { num_mel_bins, d_model, encoder_layers, encoder_attention_heads, encoder_ffn_dim, .. } = config;
+        let sizes = TrunkConfig { num_mel_bins, d_model, encoder_layers, encoder_attention_heads, encoder_ffn_dim };
+        let encoder = Trunk::new(b, sizes, (tensors, "model.encoder"), precision)?;
+        let positions = tensors.values("model.decoder.embed_positions.weight", &[TEXT_POSITIONS, width])?;
         Ok(Self {
-            outline: Outline {
-                width,
-                hidden: config.encoder_ffn_dim,
-                heads: config.encoder_attention_heads,
-                granule: 1,
-                stem_cost: 6 * width * (2 * config.num_mel_bins * FLOAT_COST + width),
-                splits_stem: false,
-                outputs: vec![config.encoder_layers - 1; config.decoder_layers],
-                output_cost: 4 * width * width,
-                is_read: false,
-                max_windows: usize::MAX,
-            },
-            convs: [
-                // Small, and its inputs are not yet normalised.
-                b.matrix(&conv("model.encoder.conv1", config.num_mel_bins)?, precision.at_least_f32()),
-                tensors.matrix(b, "model.encoder.conv2", precision, || conv("model.encoder.conv2", width))?,
-            ],
-            audio_positions: b.tensor(&positions("encoder", AUDIO_POSITIONS)?, width),
-            encoder: (0..config.encoder_layers)
-                .map(|index| halves(b, &format!("model.encoder.layers.{index}"), config.encoder_ffn_dim))
-                .collect::<Result<_>>()?,
-            encoder_norm: tensors.norm(b, "model.encoder.layer_norm", width, EPSILON)?,
+            outline: encoder.outline(config.decoder_layers, 4 * width * width),
+            encoder,
             embeddings: tensors.joined(
                 b,
                 &[("model.decoder.embed_tokens".into(), config.vocab_size)],
@@ -192,7 +163,7 @@ impl<B: Backend> Network<B> {
                 Activation::None,
                 precision,
             )?,
-            text_positions: b.tensor(&positions("decoder", TEXT_POSITIONS)?, width),
+            text_positions: b.tensor(&positions, width),
             decoder: (0..config.decoder_layers)
                 .map(|index| decoder_layer(b, &format!("model.decoder.layers.{index}")))
                 .collect::<Result<_>>()?,
@@ -266,7 +237,7 @@ impl<B: Backend> Encoder<B> for Network<B> {
     }
 
     fn layers(&self) -> &[Layer<B>] {
-        &self.encoder
+        &self.encoder.layers
     }
 
     fn rows(&self, window: &Spectrogram) -> usize {
@@ -274,27 +245,8 @@ impl<B: Backend> Encoder<B> for Network<B> {
     }
 
     fn stem(&self, b: &mut B, pieces: &[Piece<Spectrogram>], _: Part, tile: &mut Tile<B>, s: &mut encoder::Scratch<B>) {
-        let (bins, mut mel, mut frames) = (self.config.num_mel_bins, Vec::new(), 0);
-        let (mut first, mut second) = (Vec::new(), Vec::new());
-        for Piece { window, rows, .. } in pieces {
-            // Each convolution reads one row to either side, and the second has a stride of two.
-            let made = (2 * rows.start).saturating_sub(1)..2 * rows.end;
-            let read = made.start.saturating_sub(1)..window.frames.min(made.end + 1);
-            let span = |top: usize, held: &Range<usize>, centre: usize, rows: usize, skip: usize| ConvSpan {
-                first: (top + centre - held.start).cast_signed() - 1,
-                valid: top..top + held.len(),
-                rows,
-                skip,
-            };
-            first.push(span(mel.len() / bins, &read, made.start, made.len(), 0));
-            second.push(span(frames, &made, 2 * rows.start, rows.len(), rows.start));
-            mel.extend(&window.values[read.start * bins..read.end * bins]);
-            frames += made.len();
-        }
-        b.write(&mel, bins, &mut s.normed);
-        b.conv(&s.normed, &self.convs[0], &Conv::over(&first), &mut s.wide, Merge::SET);
-        let halving = Conv { stride: 2, ..Conv::over(&second) };
-        b.conv(&s.wide, &self.convs[1], &halving, &mut tile.x, Merge::plus(&self.audio_positions));
+        let excerpts = pieces.iter().map(|own| own.window.excerpt(&own.rows));
+        self.encoder.stem(b, excerpts, &mut tile.x, s);
     }
 
     fn output(
@@ -312,7 +264,7 @@ impl<B: Backend> Encoder<B> for Network<B> {
                 layout.push(rows.len(), &PageTable::contiguous(slot * SLOT_PAGES, rows.end));
             }
             b.write_batch(&layout, &mut tile.stored);
-            b.norm(&tile.x, &self.encoder_norm, Activation::None, &mut tile.out, false);
+            b.norm(&tile.x, &self.encoder.norm, Activation::None, &mut tile.out, false);
         }
         b.linear(&tile.out, &self.decoder[layer].1.key_and_value, &mut s.wide, Merge::SET);
         b.store_kv(&mut s.wide, None, &tile.stored, kv, layer);

@@ -190,11 +190,11 @@ fn signal(event: &Fields) -> Result<Command, Error> {
 }
 
 fn append(event: &Fields) -> Result<Append, Error> {
-    let frame = picture::frame(event)?;
-    let audio = event.base64(&["audio", "delta"])?.or(frame.as_ref().map(|_| Vec::new()));
+    let frames = picture::frames(event)?;
+    let audio = event.base64(&["audio", "delta"])?.or(frames.first().map(|_| Vec::new()));
     let audio = audio.ok_or_else(|| event.missing("audio"))?;
     if event.dialect != Dialect::Duplex {
-        return Ok(Append { audio, frame, ..Append::default() });
+        return Ok(Append { audio, frames, ..Append::default() });
     }
 
     let (codec, rate) = format::format(event, &["format", "input_audio_format"], Direction::In)?;
@@ -214,5 +214,5 @@ fn append(event: &Fields) -> Result<Append, Error> {
         force_barge_in: event.flag(&["force_barge_in"])?.unwrap_or(false),
         overlap_action,
     };
-    Ok(Append { audio, frame, codec, rate: event.small_count(&["sample_rate_hz", "sample_rate"])?.or(rate), hints })
+    Ok(Append { audio, frames, codec, rate: event.small_count(&["sample_rate_hz", "sample_rate"])?.or(rate), hints })
 }

@@ -8,10 +8,9 @@ use crate::protocol::{Code, Error};
 
 const MAX_FRAME_CHARACTERS: usize = 4_000_000;
 
-/// The frame on an append. A second is a mosaic of frames between units, which is checked and then left out.
-pub fn frame(append: &Fields) -> Result<Option<Picture>, Error> {
+pub fn frames(append: &Fields) -> Result<Vec<Picture>, Error> {
     let invalid = |message: &str| Error::new(Code::InvalidVideoFrames, message).at("video_frames");
-    let Some(list) = append.find(&["video_frames"]).filter(|list| !list.value.is_null()) else { return Ok(None) };
+    let Some(list) = append.find(&["video_frames"]).filter(|list| !list.value.is_null()) else { return Ok(Vec::new()) };
     let entries = list.value.as_array().ok_or_else(|| invalid("video_frames must be a list"))?;
     let entries: Vec<_> = entries.iter().filter(|entry| !entry.is_null()).collect();
     if entries.len() > 2 {
@@ -25,7 +24,7 @@ pub fn frame(append: &Fields) -> Result<Option<Picture>, Error> {
         Some(data) if !data.starts_with("data:") => open(data).map_err(|cause| invalid(&cause)),
         _ => Err(invalid("a frame must be a string of base64, with no data: prefix")),
     });
-    Ok(pictures.collect::<Result<Vec<_>, _>>()?.into_iter().next())
+    pictures.collect()
 }
 
 pub fn image(part: &Fields) -> Result<Picture, Error> {

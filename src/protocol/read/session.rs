@@ -83,6 +83,11 @@ fn read_duplex_keys(session: &Fields, patch: &mut SettingsPatch) -> Result<(), E
     patch.short_ack_ms = count("overlap_short_ack_ms")?;
     patch.unit_ms = count("chunk_period_ms")?;
     patch.force_listen_units = count("force_listen_count")?;
+    let windows = [("off", WindowMode::Off), ("basic", WindowMode::Basic), ("context", WindowMode::Context)];
+    patch.window_mode = session.choice(&["extra_body.sliding_window_mode"], &windows)?;
+    for (size, key) in patch.window_sizes.iter_mut().zip(SlidingWindow::SIZES) {
+        *size = session.small_count(&[&format!("extra_body.{key}")])?;
+    }
     patch.silence_rms = session.number(&["extra_body.overlap_silence_rms", "overlap_silence_rms"])?;
     patch.report_settled = session.flag(&["extra_body.report_settled"])?;
     patch.result_timeout = tools::result_timeout(session)?;
@@ -91,6 +96,7 @@ fn read_duplex_keys(session: &Fields, patch: &mut SettingsPatch) -> Result<(), E
     let seconds = session.number(&["idle_timeout_s"])?.filter(|&seconds| seconds > 0.0);
     patch.idle_timeout = seconds.map(|seconds| Some(Duration::from_secs_f32(seconds.min(1e7))));
     if session.text(&["ref_audio", "extra_body.ref_audio", "extra_body.tts_ref_audio"])?.is_some() {
+        patch.has_reference_voice = true;
         patch.echo.insert("ref_audio_used".into(), false.into());
     }
     Ok(())

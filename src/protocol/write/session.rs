@@ -117,7 +117,7 @@ impl Wire {
 
     fn capabilities(&self, settings: &Settings) -> Value {
         // Without a model that was trained for duplex, a turn policy decides when to speak.
-        let is_duplex = self.server.is_duplex;
+        let is_duplex = self.server.is_always_duplex || (self.server.is_duplex && settings.mode == Mode::Native);
         let mut capabilities = json!({
             "chunk_period_ms": settings.unit_ms,
             "implementation_level": if is_duplex { "model_native_duplex" } else { "turn_based_duplex" },

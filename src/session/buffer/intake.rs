@@ -53,8 +53,8 @@ pub struct Intake {
     dropped: usize,
     /// Of the latest packet.
     rate: Option<u32>,
-    /// The frame of the packet that is being fed, until the session has it.
-    frame: Option<Picture>,
+    /// The frames of the packet that is being fed, until the session has them.
+    frames: Vec<Picture>,
     quota: Quota,
     last_arrival: Instant,
     stream: Stream,
@@ -74,7 +74,7 @@ struct Packet {
     /// Of converting the rest.
     cost: usize,
     hints: Hints,
-    frame: Option<Picture>,
+    frames: Vec<Picture>,
     /// When the packet after it should have come.
     next_due: Instant,
 }
@@ -83,6 +83,10 @@ impl Packet {
     fn samples_left(&self) -> usize {
         (self.audio.len() - self.fed) / self.encoding.sample_bytes()
     }
+}
+
+fn file_bytes(frames: &[Picture]) -> usize {
+    frames.iter().map(|frame| frame.file().len()).sum()
 }
 
 /// Resampling goes by the input's rate, and voice activity by the models'.
@@ -121,7 +125,7 @@ impl Intake {
             unfed_cost: 0,
             dropped: 0,
             rate: None,
-            frame: None,
+            frames: Vec::new(),
             quota: Quota::default(),
             last_arrival: now,
             stream,
@@ -211,7 +215,7 @@ impl Intake {
 
     pub fn next(&mut self, now: Instant) -> Option<Input> {
         let input = (self.session == Session::Ready).then(|| self.prepare(now)).flatten()?;
-        self.session = if matches!(input, Input::Units(_) | Input::Frame(_) | Input::Stalled) {
+        self.session = if matches!(input, Input::Units(_) | Input::Frames(_) | Input::Stalled) {
             Session::HasAudio
         } else {
             Session::HasCommand
@@ -223,8 +227,8 @@ impl Intake {
         self.take_audio(now);
         self.decode_recordings();
         self.feed(usize::MAX);
-        if let Some(frame) = self.frame.take() {
-            return Some(Input::Frame(frame));
+        if !self.frames.is_empty() {
+            return Some(Input::Frames(std::mem::take(&mut self.frames)));
         }
         if self.has_whole_unit() {
             return Some(self.offer(false));
@@ -295,7 +299,7 @@ impl Intake {
     }
 
     fn append(&mut self, append: Append, now: Instant) -> Result<(), Error> {
-        if append.frame.is_some() && self.capabilities.max_pictures == 0 {
+        if !append.frames.is_empty() && self.capabilities.max_pictures == 0 {
             return Err(Error::new(Code::InvalidModality, "this server cannot see video").at("video_frames"));
         }
         let format = audio::input_format(self.settings.input_format, append.codec, append.rate);
@@ -310,7 +314,7 @@ impl Intake {
         let length = Duration::from_secs_f64(samples as f64 / f64::from(format.rate));
         let gap = (now - self.last_arrival).clamp(USUAL_GAP, LONGEST_GAP);
         self.last_arrival = if samples == 0 { self.last_arrival } else { now };
-        self.unfed_bytes += append.audio.len() + append.frame.as_ref().map_or(0, |frame| frame.file().len());
+        self.unfed_bytes += append.audio.len() + file_bytes(&append.frames);
         let is_new_rate = self.rate.replace(format.rate).is_some_and(|rate| rate != format.rate);
         let cost = PACKET_COST + cost(samples, format.rate) + if is_new_rate { RATE_COST } else { 0 };
         self.unfed_cost += cost;
@@ -321,7 +325,7 @@ impl Intake {
             rate: format.rate,
             cost,
             hints: append.hints,
-            frame: append.frame,
+            frames: append.frames,
             next_due: now + length.min(gap),
         });
         Ok(())
@@ -330,7 +334,7 @@ impl Intake {
     /// Not once an offer is buffered. A frame waits for the frame and the whole units before it.
     fn can_feed(&self) -> bool {
         let Some(packet) = self.unfed.front() else { return false };
-        let is_early = packet.frame.is_some() && (self.frame.is_some() || self.has_whole_unit());
+        let is_early = !packet.frames.is_empty() && (!self.frames.is_empty() || self.has_whole_unit());
         self.dropped > 0 || !(is_early || self.emits() && self.stream.packetizer.holds(OFFER_SAMPLES))
     }
 
@@ -346,9 +350,9 @@ impl Intake {
             let is_last = count == packet.samples_left();
             let spent = if is_last { packet.cost } else { cost(count, packet.rate) };
             (packet.cost, self.unfed_cost) = (packet.cost - spent, self.unfed_cost - spent);
-            if let Some(frame) = packet.frame.take() {
-                self.unfed_bytes -= frame.file().len();
-                self.frame = Some(frame);
+            if !packet.frames.is_empty() {
+                self.frames = std::mem::take(&mut packet.frames);
+                self.unfed_bytes -= file_bytes(&self.frames);
             }
             // A frame alone is no sign that the microphone is still there.
             if count > 0 || packet.hints != Hints::default() {

@@ -13,8 +13,12 @@ pub fn limit(command: &mut Command, max_pixels: u64) {
         checked.map_err(|cause| Error::new(Code::InvalidImage, cause.to_string()))
     };
     let checked = match command {
-        Command::Append(append) => (append.frame.iter().try_for_each(|frame| frame.within(max_pixels)))
-            .map_err(|cause| Error::new(Code::InvalidVideoFrames, cause.to_string()).at("video_frames")),
+        Command::Append(append) => {
+            let checked = append.frames.first().map_or(Ok(()), |frame| frame.within(max_pixels));
+            // Most models have no use for a mosaic, so one that is too large is only left out.
+            append.frames.retain(|frame| frame.within(max_pixels).is_ok());
+            checked.map_err(|cause| Error::new(Code::InvalidVideoFrames, cause.to_string()).at("video_frames"))
+        }
         Command::CreateItem { item, .. } => check_item(item),
         Command::CreateResponse(options) => options.input.iter().flatten().try_for_each(|item| match item {
             InputItem::New(item) => check_item(item),

@@ -67,8 +67,11 @@ pub enum Commitment {
 }
 
 fn rules(cx: &Context) -> Rules {
-    // Nothing may keep a full-duplex model's audio waiting, and only that model stops its own speech.
-    let plain = |own| TurnDetection { semantic: None, interrupt_response: false, ..own };
+    // A full-duplex model's audio waits for no verdict on a turn's end, and only that model stops its own voice.
+    let plain = |own: TurnDetection| {
+        let interrupt_response = own.interrupt_response && cx.policy().speech_may_interrupt();
+        TurnDetection { semantic: None, interrupt_response, ..own }
+    };
     let detection = detection(&cx.settings).map(|own| if cx.policy().model_decides() { plain(own) } else { own });
     let manual = TurnDetection { min_speech_ms: 0, interrupt_response: false, ..TurnDetection::default() };
     Rules {

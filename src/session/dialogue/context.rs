@@ -6,11 +6,11 @@ use std::time::Instant;
 
 use super::policy::{self, Policy};
 use crate::config;
-use crate::engine::{Capabilities, Delivery};
+use crate::engine::{Capabilities, Delivery, DuplexModel};
 use crate::protocol::{Delay, Error, Event, Modality, Settings, Stamp};
 use crate::session::jobs::Jobs;
 use crate::session::output::Emitted;
-use crate::session::settings::{detection, voice};
+use crate::session::settings::{detection, duplex_model, voice};
 
 pub struct Context {
     pub config: Arc<config::Session>,
@@ -50,7 +50,16 @@ impl Context {
     }
 
     pub fn policy(&self) -> &'static dyn Policy {
-        policy::of(&self.settings, self.capabilities.is_duplex())
+        policy::of(&self.settings, self.duplex_model())
+    }
+
+    pub fn duplex_model(&self) -> Option<DuplexModel> {
+        duplex_model(&self.settings, &self.capabilities)
+    }
+
+    /// Whether all that could answer is a full-duplex model's own loop.
+    pub fn takes_only_speech(&self) -> bool {
+        self.policy().model_decides() || (self.capabilities.only_converses() && self.policy().replies())
     }
 
     pub fn reports_decisions(&self) -> bool {

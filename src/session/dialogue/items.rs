@@ -12,14 +12,13 @@ use crate::session::playback::PlaybackLog;
 pub type Recordings = Vec<(Arc<[f32]>, Destination)>;
 
 pub fn speech_only() -> Error {
-    let message =
-        "this full-duplex model takes only live audio and function results, and decides for itself when to speak";
+    let message = "this full-duplex model takes only live audio, any live video and function results, and decides for itself when to speak";
     Error::new(Code::Unsupported, message)
 }
 
 pub fn read_item(cx: &Context, new: NewItem) -> Result<(Item, Recordings), Error> {
     let is_result = matches!(new.kind, ItemKind::FunctionCallOutput { .. });
-    if cx.capabilities.is_duplex() && cx.policy().replies() && !is_result {
+    if cx.takes_only_speech() && !is_result {
         return Err(speech_only());
     }
     check_images(cx, new.content.iter().filter(|part| matches!(part, NewPart::Image(_))).count())?;

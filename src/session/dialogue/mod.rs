@@ -20,6 +20,7 @@ mod relay;
 mod responses;
 mod speculator;
 mod transcriber;
+mod unit_frames;
 mod vision;
 
 use std::ops::Range;
@@ -104,6 +105,10 @@ impl Dialogue {
 
     /// Does all that the latest news has made possible.
     fn advance(&mut self) {
+        if !self.responses.takes_words() {
+            // A full-duplex model's next turn may be waiting for its last to end.
+            self.run_responses();
+        }
         self.work_off_backlog();
         self.look();
         self.check_standing_requests();
@@ -157,7 +162,10 @@ impl Dialogue {
                     *count += 1;
                 }
             }
-            Input::Frame(picture) => self.vision.handle_live_frame(now, picture),
+            Input::Frames(pictures) if self.cx.policy().model_decides() => self.duplex.handle_frames(pictures),
+            Input::Frames(pictures) => {
+                pictures.into_iter().take(1).for_each(|own| self.vision.handle_live_frame(now, own))
+            }
             Input::Stalled => self.close_turn(Closing::Stall),
             Input::Settings { settings, is_acknowledged } => {
                 self.backlog.push(Pending::Settings { settings, is_acknowledged })
@@ -180,6 +188,7 @@ impl Dialogue {
             Some((Owner::Responses, report)) => self.responses.handle_report(job, report),
             Some((Owner::Speculator, report)) => self.speculator.handle_report(job, report),
             Some((Owner::Duplex, report)) => self.duplex.handle_report(&mut self.cx, report),
+            Some((Owner::UnitFrames, report)) => self.duplex.handle_embeddings(&mut self.cx, report),
             Some((Owner::Vision, report)) => self.take_embeddings(report),
             Some((Owner::Watch, report)) => {
                 if let Err(cause) = self.watch.report(job, report) {
@@ -206,9 +215,10 @@ impl Dialogue {
     }
 
     /// The pixels that an [`Order::Decode`] asked for.
-    pub fn handle_decoded(&mut self, pixels: Result<Pixels, PictureError>, now: Instant) {
+    pub fn handle_decoded(&mut self, owner: Owner, pixels: Result<Pixels, PictureError>, now: Instant) {
         self.cx.now = now;
         match pixels {
+            pixels if owner == Owner::UnitFrames => self.duplex.handle_pixels(&mut self.cx, pixels),
             Ok(pixels) => self.vision.handle_pixels(&mut self.cx, pixels),
             Err(cause) => self.take_embeddings(Report::Failed(JobError::Picture(cause.to_string()))),
         }
@@ -327,7 +337,7 @@ impl Dialogue {
 
     fn awaits_verdict(&self) -> bool {
         let awaits_hearing = self.audio.awaits_verdict(&self.cx) || self.transcriber.awaits_piece();
-        awaits_hearing || self.vision.awaits_filter() || self.duplex.is_stepping()
+        awaits_hearing || self.vision.awaits_filter() || self.duplex.is_busy()
     }
 
     fn work_off_backlog(&mut self) {
@@ -335,7 +345,7 @@ impl Dialogue {
             self.route_events();
             if let Some(cue) = self.audio.poll_cue(&mut self.cx) {
                 self.follow(cue);
-            } else if let Some(event) = self.duplex.poll_event() {
+            } else if let Some(event) = self.duplex.poll_event(self.responses.takes_words()) {
                 self.follow_model(event);
             } else if self.awaits_verdict() {
                 return self.transcriber.hasten_draft(&mut self.cx);
@@ -408,6 +418,7 @@ impl Dialogue {
     fn follow_model(&mut self, event: DuplexEvent) {
         if let DuplexEvent::Frame(frame) = &event {
             self.audio.handle_words(&frame.heard);
+            self.vision.handle_counts(self.duplex.frame_counts());
             // The model may answer before the detector has ended the caller's turn, which belongs before the answer.
             if frame.turn != Turn::Listening && !self.responses.is_generating() && self.cx.ends_turns() {
                 self.audio.handle_answer();
@@ -565,7 +576,7 @@ impl Dialogue {
 
     fn open_response(&mut self, mut options: ResponseOptions, cause: Cause) -> Result<(), Error> {
         let Self { cx, conversation, responses, vision, transcriber, commits, .. } = self;
-        if cx.capabilities.is_duplex() && cx.policy().replies() {
+        if cx.takes_only_speech() {
             return Err(items::speech_only());
         }
         let (is_remark, items) = (matches!(cause, Cause::Remark(_)), options.input.take());
@@ -611,7 +622,7 @@ impl Dialogue {
     fn work_ahead(&mut self) {
         // A response that has just ended may have made way for narration.
         self.check_standing_requests();
-        let is_working = self.is_working();
+        let is_working = self.is_working() || self.cx.policy().model_decides();
         let Self { cx, conversation, vision, .. } = self;
         let prompt = Prompt { conversation, playback: self.responses.playback(), vision, despite_acks: true };
         self.speculator.work_ahead(cx, prompt, is_working);

@@ -1,12 +1,14 @@
 //! The ways of deciding who speaks. The trait's defaults are the cascade's, and each other policy lists how it differs.
 
+use crate::engine::DuplexModel;
 use crate::protocol::{Code, CommitOutcome, Error, ListenReason, Mode, Settings};
 
-/// `is_duplex` on a server whose thinker is a full-duplex model.
-pub fn of(settings: &Settings, is_duplex: bool) -> &'static dyn Policy {
+/// With the full-duplex model that decides in this session, if one does.
+pub fn of(settings: &Settings, model: Option<DuplexModel>) -> &'static dyn Policy {
     match (settings.mode, settings.chat.is_some()) {
-        (Mode::Turns, false) if is_duplex => &ModelDuplex { reports_units: false },
-        (Mode::Native, false) if is_duplex => &ModelDuplex { reports_units: true },
+        _ if model.is_some_and(|model| !model.has_voice) => &ModelDuplex { reports_units: true, has_voice: false },
+        (Mode::Native, _) if model.is_some() => &ModelDuplex { reports_units: true, has_voice: true },
+        _ if model.is_some() => &ModelDuplex { reports_units: false, has_voice: true },
         (Mode::Turns, false) => &Cascade,
         (Mode::Native, false) => &NativeDuplex,
         (Mode::Transcription, false) => &Transcription,
@@ -186,9 +188,10 @@ impl Policy for NativeDuplex {
 }
 
 /// A full-duplex model listens, speaks and yields as it sees fit. The detector only marks the caller's turns for the
-/// transcript.
+/// transcript, and may stop a talker that says the model's words.
 struct ModelDuplex {
     reports_units: bool,
+    has_voice: bool,
 }
 
 impl Policy for ModelDuplex {
@@ -201,7 +204,7 @@ impl Policy for ModelDuplex {
     }
 
     fn speech_may_interrupt(&self) -> bool {
-        false
+        !self.has_voice
     }
 
     fn commit_needs_audio(&self) -> bool {

@@ -64,7 +64,7 @@ impl Prompt<'_> {
         }
         let is_question = |message: &Message| matches!(message.role, Role::User | Role::Tool);
         let question = messages.iter().rposition(|message| !is_question(message)).map_or(0, |last| last + 1);
-        if cx.settings.chat.as_ref().is_some_and(|chat| chat.interleaves) {
+        if cx.settings.chat.as_ref().is_some_and(|chat| chat.interleaves) && shown[0].can_interleave() {
             let asked = messages[question..].iter_mut();
             let sounds: Vec<Embeddings> =
                 asked.flat_map(|own| own.media.extract_if(.., |own| own.is_sound())).collect();

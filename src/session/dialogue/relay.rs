@@ -19,6 +19,11 @@ pub struct Relay<'a> {
 impl Relay<'_> {
     /// A call is made only when its response completes, so it ends one. Any speech after it opens another.
     pub fn pass_on(&mut self, DuplexFrame { turn, text, sound, calls, .. }: DuplexFrame) -> Result<(), Error> {
+        if turn != Turn::Listening && !self.has_voice() {
+            self.open(true)?;
+            self.responses.dictate(&text, turn == Turn::Ending);
+            return Ok(());
+        }
         if turn != Turn::Listening {
             self.open(true)?;
             let is_spoken = self.cx.delivery(&self.cx.settings)?.is_some();
@@ -30,7 +35,7 @@ impl Relay<'_> {
                 }
                 (false, false) => self.responses.relay(Report::Text(text)),
             }
-            self.responses.relay(Report::Audio(sound));
+            (!sound.is_empty()).then(|| self.responses.relay(Report::Audio(sound)));
         }
         let calls =
             calls.map(|written| self.check(written)).transpose().inspect_err(|error| self.cx.emit(error.clone()));
@@ -50,9 +55,11 @@ impl Relay<'_> {
 
     /// A response with nothing in it, for a client that waits for one.
     pub fn say_nothing(&mut self) -> Result<(), Error> {
-        self.open(true)?;
-        self.responses.relay(Report::Finished(Ending::default()));
-        Ok(())
+        self.pass_on(DuplexFrame { turn: Turn::Ending, ..DuplexFrame::default() })
+    }
+
+    fn has_voice(&self) -> bool {
+        self.cx.duplex_model().is_some_and(|model| model.has_voice)
     }
 
     fn check(&self, written: Result<Vec<(String, String)>, String>) -> Result<Vec<(String, String)>, Error> {

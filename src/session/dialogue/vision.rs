@@ -49,6 +49,11 @@ impl Vision {
         self.feed.show(picture);
     }
 
+    /// A full-duplex model's frames pass the feed by, and are only counted there.
+    pub fn handle_counts(&mut self, counts: FrameCounts) {
+        self.feed.counts = if self.is_in_use { self.feed.counts } else { counts };
+    }
+
     /// The client has added an item to the conversation.
     pub fn handle_item(&mut self, cx: &Context, item: &Item) {
         self.feed.onset = None;

@@ -8,7 +8,7 @@ impl World {
     /// A frame, with the 80 ms of audio that follow it.
     fn show(&mut self, level: u8) {
         let audio = Encoding::F32.encode(&silence(80));
-        self.send(Command::Append(Append { audio, frame: Some(grey(level)), ..Append::default() }));
+        self.send(Command::Append(Append { audio, frames: vec![grey(level)], ..Append::default() }));
     }
 
     fn write(&mut self, text: &str) {
@@ -184,7 +184,7 @@ fn a_turn_whose_audio_stops_ends_though_the_camera_runs_on() {
     let mut world = World::new(openai());
     world.append(&SPEECH);
     for _ in 0..6 {
-        world.send(Command::Append(Append { frame: Some(grey(0)), ..Append::default() }));
+        world.send(Command::Append(Append { frames: vec![grey(0)], ..Append::default() }));
         world.wait(500);
     }
     assert_eq!(world.story(), "started committed");

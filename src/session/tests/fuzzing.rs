@@ -90,7 +90,7 @@ pub fn audio(bytes: &[u8]) {
             codec: [Codec::Pcm16, Codec::F32, Codec::Ulaw, Codec::Alaw].get(usize::from(flags & 7)).copied(),
             rate: Some(u32::from_le_bytes([r0, r1, r2, 0])).filter(|rate| *rate > 0),
             hints: Hints { transcript: (flags & 8 != 0).then(|| "word".into()), ..Hints::default() },
-            frame: Picture::open(body.into()).ok(),
+            frames: Picture::open(body.into()).into_iter().collect(),
         };
         let then = [None, Some(Command::Commit(Commit::default())), Some(Command::ClearInput), Some(Command::BargeIn)];
         for command in [Some(Command::Append(packet)), then[usize::from(flags >> 4 & 3)].clone()].into_iter().flatten()

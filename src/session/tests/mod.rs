@@ -259,7 +259,9 @@ impl World {
             Order::Feed(..) => panic!("a cascade feeds no stream"),
             Order::Intonation(draft, _) => self.dialogue.handle_intonation(draft, self.intonation, self.now),
             Order::Thumbnail(picture) => self.thumbnails.push_back(picture),
-            Order::Decode(picture, framing) => self.dialogue.handle_decoded(picture.framed(framing), self.now),
+            Order::Decode(owner, picture, framing) => {
+                self.dialogue.handle_decoded(owner, picture.framed(framing), self.now)
+            }
             Order::Shrink(picture, side) => self.dialogue.handle_shrunk(picture.shrunk(side), self.now),
         }
         self.flush();
@@ -277,7 +279,7 @@ impl World {
             // Embeddings hold their picture's brightness, and the answer to any question is yes for a bright one.
             Job::See(pixels, _) => reports.push(Report::Seen(Embeddings::new(vec![pixels.rgb[0].into()], 1))),
             Job::Judge(messages) => reports.push(Report::Odds(messages[0].media[0].row(0)[0] / 20.0 - 6.0)),
-            Job::Listen { .. } | Job::Converse => panic!("a cascade opens no stream"),
+            Job::Listen { .. } | Job::Converse { .. } => panic!("a cascade opens no stream"),
             Job::Speculative(_) => panic!("a job is doubly speculative"),
             Job::Prefill(_) => reports.push(Report::Finished(Default::default())),
             Job::Say(text, _) => reports.extend([Report::Text(text.clone()), Report::Finished(Default::default())]),

@@ -56,7 +56,7 @@ impl EmbeddingCache {
         }
         jobs.order(match capabilities.framing {
             Framing::Square(side) if !capabilities.thinks_here() => Order::Shrink(picture.clone(), side),
-            framing => Order::Decode(picture.clone(), framing),
+            framing => Order::Decode(Owner::Vision, picture.clone(), framing),
         });
         self.seeing = Some(Seeing { job: None, picture: picture.clone(), urgency });
     }

@@ -1,6 +1,5 @@
 //! CMUdict with each letter aligned to its sound. `tools/build_lexicon.py` builds the file and describes its format.
 
-use std::io::Read;
 use std::sync::LazyLock;
 
 use super::phones::{self, Phone};
@@ -21,10 +20,7 @@ pub struct Lexicon {
 impl Lexicon {
     pub fn shared() -> &'static Self {
         static BYTES: LazyLock<Vec<u8>> = LazyLock::new(|| {
-            let mut bytes = Vec::new();
-            let mut file = flate2::read::GzDecoder::new(&include_bytes!("lexicon.bin.gz")[..]);
-            file.read_to_end(&mut bytes).expect("the built-in lexicon is a gzip file");
-            bytes
+            zstd::decode_all(&include_bytes!("lexicon.bin.zst")[..]).expect("the built-in lexicon is a zstd file")
         });
         static LEXICON: LazyLock<Lexicon> = LazyLock::new(|| {
             let header = BYTES.split(|&byte| byte == b'\n').next().unwrap_or_default();

@@ -1,6 +1,7 @@
 //! Tools in prompts. The templates are small ones that write calls as Qwen and Llama 3 do.
 
 use super::*;
+use crate::models::embeddings::Modality;
 use crate::models::parity::fixture;
 
 impl Chat {

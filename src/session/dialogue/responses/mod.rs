@@ -3,6 +3,7 @@
 //! A response opens, waits for its transcripts, its pictures and its turn to speak, streams, and ends exactly once.
 
 mod open;
+mod script;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -138,11 +139,12 @@ impl Responses {
     ) -> Option<ResponseStatus> {
         let (open, playback) = (&mut self.open[index], &mut self.playback);
         // It does not start over someone who may be taking the turn back.
-        if open.delivery().is_some() && !open.has_begun() && caller == Caller::Doubtful {
+        if open.delivery().is_some() && !open.has_begun() && caller == Caller::Doubtful && !cx.policy().model_decides()
+        {
             return None;
         }
         loop {
-            match open.poll_report()? {
+            match open.poll_report(cx)? {
                 Report::Text(text) => open.send_text(cx, text),
                 Report::Clause(clause) => {
                     if let Some(spoken) = playback.of_response_mut(&open.response().id) {
@@ -335,6 +337,16 @@ impl Responses {
         if let Some(open) = self.open.last_mut() {
             open.handle_report(report);
         }
+    }
+
+    /// For that of one which has no voice.
+    pub fn dictate(&mut self, text: &str, is_last: bool) {
+        self.open.last_mut().into_iter().for_each(|open| open.dictate(text, is_last));
+    }
+
+    /// Not while the talker is finishing that model's last turn, or is far behind it.
+    pub fn takes_words(&self) -> bool {
+        self.open.last().is_none_or(OpenResponse::takes_words)
     }
 
     /// A client has asked for a reply. Says whether one that the server opened by itself can be it.

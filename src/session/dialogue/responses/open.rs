@@ -3,7 +3,8 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
-use crate::engine::{self, CallPiece, Completion, Delivery, Ending, JobId, Report, Sampling, Transcript};
+use super::script::Script;
+use crate::engine::{self, CallPiece, Completion, Delivery, Ending, Job, JobId, Report, Sampling, Transcript};
 use crate::functions::{Call, Tools};
 use crate::media::{MODEL_RATE, Picture, Resampler};
 use crate::protocol::*;
@@ -13,6 +14,7 @@ use crate::session::dialogue::context::Context;
 use crate::session::dialogue::language::follow_caller;
 use crate::session::dialogue::prompt::Prompt;
 use crate::session::dialogue::vision::{Frames, Vision};
+use crate::session::jobs::Owner;
 use crate::session::output::Pcm;
 use crate::session::playback::{PlaybackLog, Spoken};
 use crate::session::settings::{check, named_voice};
@@ -87,8 +89,9 @@ pub struct OpenResponse {
     remark: Option<String>,
     /// The server opened it by itself, and no client has asked for it since.
     is_unasked: bool,
-    /// It has no job, and is given its reports by the session.
+    /// The session gives it its reports, or the words of its script.
     is_relayed: bool,
+    script: Option<Script>,
     follows_commit: bool,
     asked: Instant,
     job: Option<JobId>,
@@ -158,6 +161,7 @@ impl OpenResponse {
             remark: None,
             is_unasked: false,
             is_relayed: false,
+            script: None,
             follows_commit: true,
             asked: cx.now,
             job: None,
@@ -256,8 +260,21 @@ impl OpenResponse {
         self.reports.push_back(report);
     }
 
-    pub fn poll_report(&mut self) -> Option<Report> {
-        self.reports.pop_front()
+    pub fn dictate(&mut self, text: &str, is_last: bool) {
+        self.script.get_or_insert_default().push(text, is_last);
+    }
+
+    pub fn takes_words(&self) -> bool {
+        self.script.as_ref().is_none_or(Script::has_room)
+    }
+
+    /// A script is said by one job after another, and finishes with the last.
+    pub fn poll_report(&mut self, cx: &mut Context) -> Option<Report> {
+        let (report, delivery) = (self.reports.pop_front(), self.delivery());
+        let is_between_jobs = self.job.is_none() || matches!(report, Some(Report::Finished(_)));
+        let Some(script) = self.script.as_mut().filter(|_| is_between_jobs) else { return report };
+        self.job = script.take().map(|words| cx.jobs.submit(Owner::Responses, Job::Say(words, delivery)));
+        (self.job.is_none() && script.is_complete()).then(|| Report::Finished(Ending::default()))
     }
 
     pub fn choose_frames(&mut self, vision: &Vision) {
