@@ -24,6 +24,8 @@ pub enum Command {
     Commit(Commit),
     /// Drops uncommitted audio.
     ClearInput,
+    /// The camera is off, so its last frame is no longer what the caller sees.
+    EndVideo,
     CreateResponse(Box<ResponseOptions>),
     /// A response of these very words.
     Say(String),

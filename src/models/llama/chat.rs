@@ -242,10 +242,11 @@ impl Chat {
         // A question is never parted from its pictures, nor from the results that answer it.
         let is_question = |message: &Message| matches!(message.role, Role::User | Role::Tool);
         let question = turns.iter().rposition(|message| !is_question(message)).map_or(0, |before| before + 1);
-        let last = (question..turns.len())
-            .rfind(|&at| !turns[at].media.iter().all(Embeddings::is_sound))
-            .or(turns.iter().rposition(|message| message.role == Role::User).filter(|_| question < turns.len()))
-            .unwrap_or(turns.len().saturating_sub(1));
+        let has_picture = |message: &Message| !message.media.iter().all(Embeddings::is_sound);
+        let last_words =
+            turns.iter().rposition(|message| message.role == Role::User).filter(|_| question < turns.len());
+        let last = (question..turns.len()).rfind(|&at| has_picture(&turns[at])).or(last_words);
+        let last = last.unwrap_or(turns.len().saturating_sub(1));
         let (mut dropped, mut next_cut) = (0, 0);
         for first in 0..=last {
             let is_last = first == last;
@@ -264,7 +265,11 @@ impl Chat {
             }
             dropped += turns.get(first).map_or(0, Message::size);
         }
-        Err(PromptError::TooLong(budget))
+        // A message that was too long to answer has become part of this question, and no cut can pass its pictures.
+        let (earlier, latest) =
+            turns.split_at(last_words.filter(|&at| at > last + 1).ok_or(PromptError::TooLong(budget))?);
+        let pictures = earlier.iter().skip(question).filter(|message| has_picture(message));
+        self.fit(&Vec::from_iter(instructions.iter().chain(pictures).chain(latest).cloned()), tools, budget, open)
     }
 
     /// Puts each media item's own tokens in place of its mark.

@@ -105,6 +105,7 @@ fn command(kind: &str, event: &Fields) -> Result<Command, Error> {
         "input_audio_buffer.append" => Command::Append(append(event)?),
         "input_audio_buffer.commit" if !is_duplex => Command::Commit(Commit::default()),
         "input_audio_buffer.clear" => Command::ClearInput,
+        "antiphon.video.end" => Command::EndVideo,
         "response.create" => {
             let options = event.object(&["response"])?.as_ref().map(session::response_options).transpose()?;
             Command::CreateResponse(options.unwrap_or_default().into())

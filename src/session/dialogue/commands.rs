@@ -23,6 +23,7 @@ impl Dialogue {
                 self.clear_input();
                 self.cx.emit(Event::InputCleared);
             }
+            Command::EndVideo => self.vision.handle_video_end(),
             Command::CreateResponse(options) => self.create_response(*options)?,
             Command::Say(text) => self.open_response(ResponseOptions::default(), Cause::Remark(text))?,
             Command::CancelResponse { response_id } => self.cancel_response(response_id.as_deref())?,

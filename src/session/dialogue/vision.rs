@@ -49,6 +49,11 @@ impl Vision {
         self.feed.show(picture);
     }
 
+    pub fn handle_video_end(&mut self) {
+        self.last_shown = None;
+        self.feed.end();
+    }
+
     /// A full-duplex model's frames pass the feed by, and are only counted there.
     pub fn handle_counts(&mut self, counts: FrameCounts) {
         self.feed.counts = if self.is_in_use { self.feed.counts } else { counts };
@@ -206,7 +211,7 @@ impl Vision {
 
     /// The frame that standing requests are checked against.
     pub fn current_frame(&self, now: Instant) -> Option<(&Still, &Embeddings)> {
-        let still = self.feed.current.as_ref().filter(|_| self.has_fresh_picture(now))?;
+        let still = self.feed.live().filter(|_| self.has_fresh_picture(now))?;
         Some((still, self.embeddings.get(&still.picture)?))
     }
 
@@ -228,8 +233,8 @@ impl Vision {
 
     /// The frames that a question would be shown if it came now.
     pub fn likely_frames(&self, cx: &Context) -> Vec<Picture> {
-        let live = self.feed.current.iter().filter(|_| self.camera_is_on(cx.now)).map(|still| &still.picture);
-        live.chain(self.sampled_frames(cx).map(|(picture, _)| picture)).cloned().collect()
+        let live = self.feed.live().filter(|_| self.camera_is_on(cx.now)).map(|still| &still.picture);
+        live.into_iter().chain(self.sampled_frames(cx).map(|(picture, _)| picture)).cloned().collect()
     }
 
     /// The same, after the conversation's images.

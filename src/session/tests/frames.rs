@@ -83,6 +83,41 @@ fn a_question_takes_the_frame_of_its_own_moment_and_gives_up_an_older_one() {
 }
 
 #[test]
+fn a_camera_that_is_turned_off_is_shown_only_to_the_question_that_came_before() {
+    let mut world = World::new(openai());
+    world.show(200);
+    world.write("What is this?");
+    world.send(respond());
+    world.send(Command::EndVideo);
+    world.finish_jobs();
+    assert_eq!(world.shown(), [200]);
+
+    for frame in [None, Some(200), Some(40)] {
+        world.send(Command::EndVideo);
+        frame.into_iter().for_each(|level| world.show(level));
+        world.write("And now?");
+        world.send(respond());
+        world.finish_jobs();
+        assert_eq!(world.shown(), Vec::from_iter(frame));
+    }
+}
+
+#[test]
+fn a_request_is_not_checked_against_a_frame_from_before_the_camera_was_off() {
+    let mut world = World::new(Settings { speak_first: Some(true), ..openai() });
+    world.show(255);
+    world.finish_jobs();
+    world.send(Command::EndVideo);
+    world.write("Let me know if you see a lamp.");
+    let remarks = [0, 255].map(|level| {
+        world.show(level);
+        world.finish_jobs();
+        world.said().len()
+    });
+    assert_eq!(remarks, [0, 1]);
+}
+
+#[test]
 fn a_frame_waits_behind_the_audio_that_came_before_it() {
     let detection = Some(TurnDetection { semantic: Some(Eagerness::Auto), ..TurnDetection::default() });
     let mut world = World::new(Settings { turn_detection: detection, ..openai() });

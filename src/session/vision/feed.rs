@@ -23,6 +23,8 @@ pub struct Feed {
     /// Waiting to be encoded.
     pub coming: Option<Still>,
     pub current: Option<Still>,
+    /// The last frame before the camera was last turned off.
+    ended: u64,
 }
 
 pub struct Still {
@@ -37,6 +39,16 @@ impl Feed {
     pub fn show(&mut self, picture: Picture) {
         self.counts.received += 1;
         self.counts.dropped += u64::from(self.newest.replace((self.counts.received, picture)).is_some());
+    }
+
+    /// The frames so far stay, for any reply that was asked for before this.
+    pub fn end(&mut self) {
+        self.ended = self.counts.received;
+    }
+
+    /// The current frame, unless it shows only what was there before the camera was turned off.
+    pub fn live(&self) -> Option<&Still> {
+        self.current.as_ref().filter(|still| still.covers > self.ended)
     }
 
     /// The frame to make a thumbnail of now. While one is being encoded the next can wait, unless a reply `is_undecided`.

@@ -135,3 +135,15 @@ fn a_spoken_question_is_never_parted_from_its_picture() {
     let prompt = Chat::load(&checkpoint, 1 << 10).unwrap().prompt(&messages, 220).unwrap();
     assert!(prompt.len() < 180 && media.iter().all(|seen| prompt.contains(&seen.token)));
 }
+
+#[test]
+fn a_message_that_is_too_long_fails_alone_though_a_picture_comes_before_it() {
+    let checkpoint = Checkpoint::open(fixture("qwen3-omni/checkpoint").to_str().unwrap()).unwrap();
+    let chat = Chat::load(&checkpoint, 1 << 10).unwrap();
+    let picture = Message::showing(vec![Embeddings::of(Modality::Grid(2), vec![0.0; 4], 4)], "");
+    let [long, short] = [1000, 1].map(|words| Message::new(Role::User, "word ".repeat(words)));
+    let prompt = |messages: &[&Message]| chat.prompt(&Vec::from_iter(messages.iter().copied().cloned()), 220);
+    assert!(matches!(prompt(&[&picture, &long]), Err(PromptError::TooLong(220))));
+    assert!(matches!(prompt(&[&picture, &short, &long]), Err(PromptError::TooLong(220))));
+    assert_eq!(prompt(&[&picture, &long, &long, &short]).unwrap(), prompt(&[&picture, &short]).unwrap());
+}
