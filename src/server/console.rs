@@ -2,21 +2,39 @@
 
 use actix_web::{HttpResponse, web};
 
-const FILES: [(&str, &str, &str); 10] = [
+macro_rules! script {
+    ($name:literal) => {
+        (concat!("/console/", $name), "text/javascript", include_str!(concat!("console/", $name)))
+    };
+}
+
+const FILES: &[(&str, &str, &str)] = &[
     ("/", "text/html; charset=utf-8", include_str!("console/index.html")),
     ("/operator", "text/html; charset=utf-8", include_str!("console/operator.html")),
-    ("/console/operator.js", "text/javascript", include_str!("console/operator.js")),
-    ("/console/key.js", "text/javascript", include_str!("console/key.js")),
     ("/console/style.css", "text/css", include_str!("console/style.css")),
-    ("/console/main.js", "text/javascript", include_str!("console/main.js")),
-    ("/console/audio.js", "text/javascript", include_str!("console/audio.js")),
-    ("/console/capture.js", "text/javascript", include_str!("console/capture.js")),
-    ("/console/video.js", "text/javascript", include_str!("console/video.js")),
-    ("/console/turns.js", "text/javascript", include_str!("console/turns.js")),
+    script!("call.js"),
+    script!("capture.js"),
+    script!("dom.js"),
+    script!("http.js"),
+    script!("key.js"),
+    script!("latency.js"),
+    script!("main.js"),
+    script!("meter.js"),
+    script!("notice.js"),
+    script!("operator.js"),
+    script!("picture.js"),
+    script!("player.js"),
+    script!("scroll.js"),
+    script!("settings.js"),
+    script!("socket.js"),
+    script!("sound.js"),
+    script!("turns.js"),
+    script!("video.js"),
+    script!("webrtc.js"),
 ];
 
 pub fn routes(config: &mut web::ServiceConfig) {
-    for (path, content_type, body) in FILES {
+    for &(path, content_type, body) in FILES {
         let policy = ("Content-Security-Policy", "default-src 'self'; img-src data:; frame-ancestors 'none'");
         config.route(
             path,

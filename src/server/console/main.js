@@ -1,185 +1,149 @@
-// The console: an ordinary Realtime client, which also asks for Antiphon's extensions.
+// The console: its controls, and what it knows of the server.
 
-import { Sound, level } from "./audio.js";
+import { Call } from "./call.js";
+import { announce, explain, find } from "./dom.js";
+import { request } from "./http.js";
 import * as key from "./key.js";
-import * as turns from "./turns.js";
+import * as notice from "./notice.js";
+import * as picture from "./picture.js";
+import * as scroll from "./scroll.js";
+import * as settings from "./settings.js";
 import * as video from "./video.js";
 
+const POLL_MS = 2000;
+const DOUBLE_CLICK_MS = 500;
+/** Each new wording of the instructions costs the thinker a prefill, so they wait for a pause in the typing. */
+const TYPING_PAUSE_MS = 400;
 const SOURCES = /** @type {const} */ (["camera", "screen"]);
 
-/** @param {string} id */
-const find = (id) => /** @type {HTMLInputElement} */ (document.getElementById(id));
+const callButton = find("call", HTMLButtonElement);
+const message = find("message", HTMLInputElement);
+const file = find("file", HTMLInputElement);
 
-/** @type {{ socket: WebSocket, sound: Sound, isSpeaking: boolean, isAnswering: boolean } | undefined} */
+/** @type {Call | undefined} */
 let call;
+let canSee = false;
+let lastPress = -Infinity;
+let typingTimer = 0;
 
-/** @param {string} markdown */
-const withoutEmphasis = (markdown) => markdown.replaceAll("**", "");
-
-/** @param {object} event */
-function send(event) {
-  if (call?.socket.readyState === WebSocket.OPEN) call.socket.send(JSON.stringify(event));
-}
-
-/** @param {string} message */
-function fail(message) {
-  find("status").textContent = message;
-  find("status").className = "failed";
-}
-
-function sendSettings() {
-  const input = { transcription: { delay: find("captions").value || null }, turn_detection: { type: find("detection").value } };
-  const audio = { input, output: { voice: find("voice").value } };
-  send({ type: "session.update", session: { type: "realtime", instructions: find("instructions").value || null, audio } });
-}
-
-function stopPlaying() {
-  const stopped = call?.sound.stop();
-  if (!stopped) return;
-  send({ type: "conversation.item.truncate", item_id: stopped.itemId, content_index: 0, audio_end_ms: stopped.playedMs });
-}
-
-/** @param {Record<string, any>} event */
-function receive(event) {
-  if (!call) return;
-  switch (event.type) {
-    case "input_audio_buffer.speech_started":
-      call.isSpeaking = true;
-      find("status").className = "";
-      stopPlaying();
-      return turns.write(event.item_id, "user", "");
-    case "input_audio_buffer.speech_stopped":
-      call.isSpeaking = false;
-      return;
-    case "conversation.item.input_audio_transcription.delta":
-      return turns.write(event.item_id, "user", event.delta);
-    case "conversation.item.input_audio_transcription.completed":
-      return event.transcript ? undefined : turns.remove(event.item_id);
-    case "response.output_item.added":
-      call.isAnswering = true;
-      return turns.write(event.item.id, "assistant", "");
-    case "response.output_audio_transcript.delta":
-    case "response.output_text.delta":
-      return turns.write(event.item_id, "assistant", withoutEmphasis(event.delta));
-    case "response.output_audio.delta":
-      return call.sound.play(event.item_id, event.delta);
-    case "response.done":
-      call.isAnswering = false;
-      if (event.response.status === "failed") fail(event.response.status_details.error.message);
-      return turns.showLatency(event.response.output[0].id, event.antiphon_latency_ms);
-    case "antiphon.response.cut":
-      return turns.cut(event.item_id, withoutEmphasis(event.heard));
-    case "error":
-      return fail(event.error.message);
-  }
-}
-
-function draw() {
-  find("microphone-level").style.setProperty("--level", String(call ? level(call.sound.microphone) : 0));
-  find("voice-level").style.setProperty("--level", String(call ? level(call.sound.speaker) : 0));
-  let status = "Not connected";
-  if (call?.isSpeaking) status = "Hearing you";
-  else if (call?.sound.chunks.size) status = "Speaking";
-  else if (call) status = call.isAnswering ? "Thinking" : "Listening";
-  if (!find("status").className && find("status").textContent !== status) find("status").textContent = status;
-  requestAnimationFrame(draw);
-}
-
-function showCall() {
-  find("call").textContent = call ? "Hang up" : "Start talking";
-  find("call").classList.toggle("live", Boolean(call));
-  find("message").disabled = !call;
+function showControls() {
+  callButton.textContent = call ? "Hang up" : "Start talking";
+  callButton.classList.toggle("live", Boolean(call));
+  settings.lockTransport(Boolean(call));
+  find("composer", HTMLFieldSetElement).disabled = !call?.isOpen;
+  find("attach", HTMLElement).hidden = find("sources", HTMLElement).hidden = !canSee;
   for (const source of SOURCES) {
-    find(source).disabled = !call;
-    find(source).ariaPressed = String(video.source() === source);
+    Object.assign(find(source, HTMLButtonElement), { disabled: !call?.isOpen, ariaPressed: String(video.source() === source) });
   }
 }
 
-/** @param {"camera" | "screen"} source */
-async function toggleVideo(source) {
-  /** @param {string} frame */
-  const sendFrame = (frame) => {
-    // On a slow link the voice matters more.
-    if (call && call.socket.bufferedAmount < frame.length) send({ type: "input_audio_buffer.append", video_frames: [frame] });
-  };
-  try {
-    if (video.source() === source) video.stop();
-    else await video.start(source, sendFrame, showCall);
-  } catch (error) {
-    fail(`No video. ${/** @type {Error} */ (error).message}`);
-  }
-  if (!call) video.stop();
-  showCall();
-}
-
-function hangUp() {
-  call?.socket.close();
-  call?.sound.close();
-  video.stop();
-  call = undefined;
-  showCall();
-}
-
-/** @param {string[]} subprotocols */
-async function start(subprotocols) {
-  const url = new URL("v1/realtime?extensions=1&speak_first=1", location.href);
-  url.protocol = url.protocol.replace("http", "ws");
-  const own = { socket: new WebSocket(url, subprotocols), sound: new Sound(), isSpeaking: false, isAnswering: false };
-  call = own;
-  own.socket.onopen = sendSettings;
-  own.socket.onmessage = ({ data }) => call === own && receive(JSON.parse(data));
-  own.socket.onclose = ({ reason }) => {
-    if (call !== own) return;
-    hangUp();
-    fail(reason || "The connection was lost.");
-  };
-  find("status").className = "";
-  turns.clear();
-  showCall();
-  try {
-    await own.sound.listen((audio) => send({ type: "input_audio_buffer.append", audio }));
-  } catch (error) {
-    if (call === own) fail(`No microphone, but you can write. ${/** @type {Error} */ (error).message}`);
-  }
-  // The caller may have hung up while the browser was asking for the microphone.
-  if (call !== own) own.sound.close();
-}
-
-async function dial() {
-  find("call").disabled = true;
-  await key.subprotocols().then((offers) => void start(offers), (error) => fail(error.message));
-  find("call").disabled = false;
-}
-
-/** @param {SubmitEvent} submission */
-function sendMessage(submission) {
-  submission.preventDefault();
-  const [text, id] = [find("message").value.trim(), `item_${Date.now()}`];
-  if (!text) return;
-  find("message").value = "";
-  send({ type: "output_audio_buffer.clear" });
-  stopPlaying();
-  send({ type: "conversation.item.create", item: { id, type: "message", role: "user", content: [{ type: "input_text", text }] } });
-  send({ type: "response.create" });
-  turns.write(id, "user", text);
+function showActivity() {
+  find("microphone-level", HTMLElement).style.setProperty("--level", String(call?.sound.caller.level ?? 0));
+  find("voice-level", HTMLElement).style.setProperty("--level", String(call?.sound.reply.level ?? 0));
+  announce(find("status", HTMLElement), call?.status ?? "Not connected");
+  if (call) requestAnimationFrame(showActivity);
 }
 
 async function describeServer() {
-  const response = await key.request("v1/models");
-  if (!response.ok) {
-    find("model").textContent = response.status === 503 ? "Loading the models" : (await response.json()).error.message;
-    setTimeout(describeServer, 1000);
-    return;
+  try {
+    const [model] = JSON.parse(await request("v1/models")).data;
+    announce(find("model", HTMLElement), model.id);
+    canSee = model.sees;
+    settings.offerVoices(model.voices);
+    notice.clear("server");
+  } catch (error) {
+    notice.show("server", explain(error));
   }
-  const [model] = (await response.json()).data;
-  find("model").textContent = model.id;
-  find("sources").hidden = !model.sees;
-  for (const voice of model.voices) find("voice").append(new Option(voice));
+  showControls();
 }
 
-find("call").onclick = () => (call ? hangUp() : dial());
-for (const source of SOURCES) find(source).onclick = () => toggleVideo(source);
-find("settings").onchange = sendSettings;
-find("writing").onsubmit = sendMessage;
-describeServer();
-draw();
+async function watchServer() {
+  await describeServer();
+  setTimeout(watchServer, POLL_MS);
+}
+
+function followCall() {
+  if (call?.hasEnded) {
+    call = undefined;
+    video.stop();
+  }
+  showControls();
+  describeServer();
+}
+
+/** @param {MouseEvent} click */
+function toggleCall({ detail: clicks, timeStamp }) {
+  // Not every browser counts taps.
+  if (clicks > 1 || timeStamp - lastPress < DOUBLE_CLICK_MS) return;
+  lastPress = timeStamp;
+  if (call) return call.end();
+  key.take();
+  notice.clear("call");
+  call = new Call(followCall);
+  showControls();
+  showActivity();
+}
+
+/** @param {video.Source} source */
+function toggleVideo(source) {
+  if (video.source() === source) return video.stop();
+  const onEnd = () => {
+    call?.endVideo();
+    showControls();
+  };
+  notice.clear("call");
+  video.start(source, (frame) => call?.showFrame(frame), onEnd).catch((error) => notice.show("call", `There is no video. ${explain(error)}`));
+  showControls();
+}
+
+/** @param {SubmitEvent} submission */
+async function sendMessage(submission) {
+  submission.preventDefault();
+  const text = message.value.trim();
+  if (!text) return;
+  message.value = "";
+  await video.ready();
+  if (call?.ask(text)) scroll.toEnd();
+  else message.value ||= text;
+}
+
+/** @param {FileList | null | undefined} files */
+async function attach(files) {
+  if (!call?.isOpen || !canSee) return;
+  try {
+    for (const one of [...(files ?? [])]) {
+      const url = await picture.read(one);
+      call?.attach(url);
+      scroll.toEnd();
+    }
+  } catch (error) {
+    notice.show("call", explain(error));
+  }
+}
+
+callButton.onclick = toggleCall;
+for (const source of SOURCES) find(source, HTMLElement).onclick = () => toggleVideo(source);
+// Phones cannot share their screens.
+find("screen", HTMLElement).hidden = !navigator.mediaDevices?.getDisplayMedia;
+find("writing", HTMLFormElement).onsubmit = sendMessage;
+
+find("attach", HTMLElement).onclick = () => file.click();
+// Emptied, so that the same file can be chosen again.
+file.onchange = () => attach(file.files).then(() => (file.value = ""));
+document.onpaste = ({ clipboardData }) => attach(clipboardData?.files);
+document.ondragover = document.ondrop = (drag) => {
+  if (!drag.dataTransfer?.types.includes("Files")) return;
+  // The browser would leave the page, and so the call, to show the file.
+  drag.preventDefault();
+  if (drag.type === "drop") attach(drag.dataTransfer.files);
+};
+
+find("settings", HTMLFormElement).oninput = () => {
+  clearTimeout(typingTimer);
+  typingTimer = setTimeout(() => call?.sendSettings(), TYPING_PAUSE_MS);
+};
+const settingsButton = find("show-settings", HTMLElement);
+settingsButton.onclick = () => (settingsButton.ariaExpanded = String(document.body.classList.toggle("shows-settings")));
+
+key.onSubmit(describeServer);
+watchServer();

@@ -1,6 +1,8 @@
 // The operator's page: reads /metrics every second, and says which stage takes the most of its devices' time.
 
-import { request } from "./key.js";
+import { announce, element, explain, find } from "./dom.js";
+import { request } from "./http.js";
+import * as key from "./key.js";
 
 const WINDOW_MS = 10_000;
 /** Below this share of the time, no stage keeps another caller waiting for long. */
@@ -14,19 +16,13 @@ const ADVICE = {
   code2wav: "Take a voice of lower quality, or raise code2wav.workers with compute.devices.",
 };
 
+const [verdict, advice, figureList, stageRows] = ["verdict", "advice", "figures", "stages"].map((id) => find(id, HTMLElement));
+/** On a narrow screen each figure carries its column's heading. */
+const headings = [...document.querySelectorAll("thead th")].slice(2).map(({ textContent }) => textContent ?? "");
+
 /** Each series by its name without the prefix, and after a space its one label. @typedef {Map<string, number>} Series */
 /** @type {{ at: number, series: Series }[]} */
 let samples = [];
-
-/** @param {string} id */
-const find = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
-
-/** @param {string} tag @param {(string | Node)[]} content */
-function element(tag, ...content) {
-  const made = document.createElement(tag);
-  made.append(...content);
-  return made;
-}
 
 /** @param {string} text @returns {Series} */
 function parse(text) {
@@ -43,7 +39,7 @@ const mean = (name, label) => growth(`${name}_sum ${label}`) / growth(`${name}_c
 /** @param {number} value */
 const figure = (value, unit = "", digits = 0) => (Number.isFinite(value) ? value.toFixed(digits) + unit : "none");
 /** @param {string} name */
-const labelled = (name) => [...samples[samples.length - 1].series.keys()].filter((key) => key.startsWith(`${name} `));
+const labelled = (name) => [...samples[samples.length - 1].series.keys()].filter((own) => own.startsWith(`${name} `));
 
 function show() {
   const seconds = (samples[samples.length - 1].at - samples[0].at) / 1000;
@@ -53,11 +49,11 @@ function show() {
   const [busiest] = [...stages].sort((a, b) => share(b) - share(a));
   const isLoaded = busiest && share(busiest) >= BUSY;
   const idle = stages.length ? "No stage is a bottleneck" : "Loading the models";
-  find("verdict").textContent = isLoaded ? `The bottleneck is ${busiest}` : idle;
-  find("advice").textContent = isLoaded ? ADVICE[busiest] : "";
+  announce(verdict, isLoaded ? `The bottleneck is ${busiest}` : idle);
+  announce(advice, isLoaded ? ADVICE[busiest] : "");
 
   const rows = stages.map((stage) => {
-    const bar = element("i");
+    const bar = element("i", "");
     bar.style.setProperty("--share", String(share(stage)));
     const cells = [
       figure(latest(`queue_depth ${stage}`)),
@@ -65,13 +61,12 @@ function show() {
       figure(1000 * mean("step_seconds", stage), " ms", 1),
       figure(growth(`missed_deadlines_total ${stage}`)),
       figure(latest(`worker_restarts_total ${stage}`)),
-    ];
-    const computing = element("td", bar, figure(100 * share(stage), "%"));
-    const row = element("tr", element("th", stage), computing, ...cells.map((cell) => element("td", cell)));
-    row.classList.toggle("bottleneck", Boolean(isLoaded) && stage === busiest);
-    return row;
+    ].map((text) => element("td", "", text));
+    cells.forEach((cell, column) => (cell.dataset.label = headings[column]));
+    const computing = element("td", "", bar, figure(100 * share(stage), "%"));
+    return element("tr", isLoaded && stage === busiest ? "bottleneck" : "", element("th", "", stage), computing, ...cells);
   });
-  find("stages").replaceChildren(...rows);
+  stageRows.replaceChildren(...rows);
 
   const pages = labelled("kv_pages").reduce((sum, name) => sum + latest(name), 0);
   const figures = {
@@ -83,22 +78,28 @@ function show() {
     "KV cache in use": figure(100 * (1 - latest("kv_pages free") / pages), "%"),
     Memory: figure(latest("process_resident_memory_bytes") / 1e6, " MB"),
   };
-  find("figures").replaceChildren(...Object.entries(figures).map(([name, value]) => element("div", element("dt", name), element("dd", value))));
+  figureList.replaceChildren(...Object.entries(figures).map(([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value))));
 }
 
-async function poll() {
+async function measure() {
   try {
-    const response = await request("metrics");
-    if (!response.ok) throw new Error((await response.json()).error.message);
-    const sample = { series: parse(await response.text()), at: performance.now() };
-    samples = [...samples.filter(({ at }) => sample.at - at <= WINDOW_MS), sample];
+    const sample = { series: parse(await request("metrics")), at: performance.now() };
+    // A counter falls only when the server has started again.
+    const hasRestarted = samples.length > 0 && [...sample.series].some(([name, value]) => /_(total|count)\b/.test(name) && value < latest(name));
+    samples = [...samples.filter(({ at }) => !hasRestarted && sample.at - at <= WINDOW_MS), sample];
     show();
   } catch (error) {
     samples = [];
-    find("verdict").textContent = "The server does not answer";
-    find("advice").textContent = /** @type {Error} */ (error).message;
+    announce(verdict, explain(error).slice(0, -1));
+    for (const stale of [advice, figureList, stageRows]) stale.replaceChildren();
   }
+  verdict.classList.toggle("failed", samples.length === 0);
+}
+
+async function poll() {
+  await measure();
   setTimeout(poll, 1000);
 }
 
+key.onSubmit(measure);
 poll();

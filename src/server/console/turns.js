@@ -1,46 +1,78 @@
-// The conversation on the page. Words are only ever set as text.
+// The conversation on the page.
 
-const list = /** @type {HTMLElement} */ (document.getElementById("turns"));
-/** @type {Map<string, HTMLElement>} */
-const words = new Map();
+import { element, find } from "./dom.js";
+import { following } from "./scroll.js";
+
+/** @typedef {"user" | "assistant"} Role */
+
+const list = find("turns", HTMLElement);
+/** By item id. @type {Map<string, { bubble: HTMLElement, words: HTMLElement }>} */
+const turns = new Map();
 
 /**
- * @param {string} tag
- * @param {string} className
- * @param {(Node | string)[]} children
+ * @param {string} itemId
+ * @param {Role} role
  */
-function element(tag, className, ...children) {
-  const made = Object.assign(document.createElement(tag), { className });
-  made.append(...children);
-  return made;
-}
-
-function follow() {
-  list.scrollTop = list.scrollHeight;
+function turnOf(itemId, role) {
+  const known = turns.get(itemId);
+  if (known) return known;
+  const words = element("span", "words");
+  const turn = { bubble: list.appendChild(element("li", role, words)), words };
+  turns.set(itemId, turn);
+  return turn;
 }
 
 export function clear() {
-  list.replaceChildren();
-  words.clear();
+  following(() => list.replaceChildren());
+  turns.clear();
+}
+
+/** Takes away the turns that are still waiting for their first word. */
+export function settle() {
+  for (const [itemId, { bubble }] of turns) if (!bubble.textContent && !bubble.querySelector("img")) remove(itemId);
 }
 
 /**
  * @param {string} itemId
- * @param {"user" | "assistant"} role
+ * @param {Role} role
  * @param {string} text
  */
 export function write(itemId, role, text) {
-  const own = words.get(itemId) ?? element("span", "words");
-  if (!own.isConnected) list.append(element("li", role, own));
-  words.set(itemId, own);
-  if (text) own.append(own.textContent ? text : text.trimStart());
-  follow();
+  following(() => {
+    const { words } = turnOf(itemId, role);
+    if (text) words.append(words.textContent ? text : text.trimStart());
+  });
+}
+
+/**
+ * @param {string} itemId
+ * @param {string} url
+ */
+export function showPicture(itemId, url) {
+  following(() => turnOf(itemId, "user").bubble.replaceChildren(Object.assign(new Image(), { src: url, alt: "Your picture" })));
+}
+
+/**
+ * @param {string} itemId
+ * @param {Role} role
+ * @param {string} reason
+ */
+export function fail(itemId, role, reason) {
+  following(() => turnOf(itemId, role).bubble.append(element("p", "failure", reason)));
+}
+
+/**
+ * @param {string} itemId
+ * @param {HTMLElement} note
+ */
+export function annotate(itemId, note) {
+  following(() => turns.get(itemId)?.bubble.append(note));
 }
 
 /** @param {string} itemId */
 export function remove(itemId) {
-  words.get(itemId)?.parentElement?.remove();
-  words.delete(itemId);
+  following(() => turns.get(itemId)?.bubble.remove());
+  turns.delete(itemId);
 }
 
 /**
@@ -49,34 +81,11 @@ export function remove(itemId) {
  * @param {string} heard
  */
 export function cut(itemId, heard) {
-  const own = words.get(itemId);
-  if (!own) return;
-  const unheard = (own.textContent ?? "").slice(heard.length);
-  own.textContent = heard;
-  own.after(element("del", "", unheard), element("span", "badge", "cut off"));
-  own.parentElement?.classList.add("cut");
-}
-
-/**
- * @param {string} itemId
- * @param {{ heard: number, first_token: number | null, first_audio: number | null }} ms Since the turn's end.
- */
-export function showLatency(itemId, { heard, first_token, first_audio }) {
-  if (first_audio === null) return;
-  const token = first_token ?? heard;
-  /** @type {[string, string, number][]} */
-  const stages = [
-    ["hearing", "hearing and sight", heard],
-    ["thinking", "first token", token - heard],
-    ["speaking", "first clause, spoken", first_audio - token],
-  ];
-  const bar = element("div", "bar");
-  const latency = element("div", "latency", bar);
-  for (const [stage, label, ms] of stages) {
-    bar.appendChild(element("i", stage)).style.flex = `${ms} 0 4px`;
-    latency.append(element("span", stage, `${label} ${Math.round(ms)} ms`));
-  }
-  latency.append(element("b", "", `${Math.round(first_audio)} ms to first sound`));
-  words.get(itemId)?.parentElement?.append(latency);
-  follow();
+  const words = turns.get(itemId)?.words;
+  if (!words) return;
+  const unheard = (words.textContent ?? "").slice(heard.length);
+  following(() => {
+    words.textContent = heard;
+    words.after(element("del", "", unheard), element("span", "badge", "cut off"));
+  });
 }
