@@ -1,10 +1,13 @@
 """The plain HTTP routes, through the `openai` SDK."""
 
 import base64
+import contextlib
 import io
+import itertools
 import json
 import os
 import re
+import signal
 import struct
 import subprocess
 from pathlib import Path
@@ -18,10 +21,12 @@ from calling import WEATHER
 from openai.types.audio import Transcription, TranscriptionVerbose
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pictures import CAT, COFFEE, DAMAGED, HUGE, encode
+from test_deployment import wait_for
 from watching import dial, metrics, wait_until_idle
 
 FRANCE = SPEECH / "france.flac"
 QUESTION = "What is the capital of France?"
+LONG_SPEECH = "A long day on the farm. " * 160
 
 
 def sdk(server):
@@ -149,6 +154,52 @@ def test_speech_comes_in_each_format_and_says_the_words(server, client):
     assert soundfile.info(io.BytesIO(speak(response_format="wav", input="🎉").content)).duration < 0.2
 
 
+def speech_events(client, text, form):
+    speech = {"model": "m", "voice": "alloy", "input": text, "response_format": form, "stream_format": "sse"}
+    with client.audio.speech.with_streaming_response.create(**speech) as response:
+        assert response.headers["content-type"] == "text/event-stream"
+        yield from (json.loads(line.removeprefix("data: ")) for line in response.iter_lines() if line)
+
+
+def children(server):
+    statuses = Path("/proc").glob("[0-9]*/status")
+    found = subprocess.run(["grep", "-lsx", f"PPid:\t{server.process.pid}", *statuses], capture_output=True, text=True)
+    return [int(Path(status).parent.name) for status in found.stdout.split()]
+
+
+@pytest.mark.parametrize("form", ["pcm", "wav", "mp3", "opus", "aac", "flac"])
+def test_speech_in_events_is_the_same_sound_and_begins_before_it_is_all_made(server, client, form):
+    def decoded(file):
+        kind = {"opus": "ogg"}.get(form, form)
+        return file if form == "pcm" else converted("-f", kind, "-i", "-", "-ar", "24000", "-f", "s16le", data=file)
+
+    def sound(deltas):
+        assert {delta["type"] for delta in deltas} == {"speech.audio.delta"}
+        return decoded(b"".join(base64.b64decode(delta["audio"]) for delta in deltas))
+
+    *deltas, done = speech_events(client, "Two cats sleep.", form)
+    assert done == {"type": "speech.audio.done", "usage": {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}}
+    whole = client.audio.speech.create(model="m", voice="alloy", input="Two cats sleep.", response_format=form)
+    assert sound(deltas) == decoded(whole.content)
+    assert 0 < len(sound(list(speech_events(client, "🎉", form))[:-1])) < 10_000
+
+    completed = metrics(server)["responses_total completed"]
+    with contextlib.closing(speech_events(client, LONG_SPEECH, form)) as events:
+        assert sound(list(itertools.islice(events, 6)))
+    wait_until_idle(server)
+    assert metrics(server)["responses_total completed"] == completed
+    wait_for(lambda: not children(server))
+
+
+def test_speech_in_events_ends_with_an_error_if_its_encoder_dies(server, client):
+    events = speech_events(client, LONG_SPEECH, "mp3")
+    next(events)
+    [encoder] = children(server)
+    os.kill(encoder, signal.SIGKILL)
+    assert "cannot write audio/mpeg" in list(events)[-1]["error"]["message"]
+    wait_until_idle(server)
+
+
 def test_a_chat_is_the_same_whole_and_streamed(client):
     messages = [
         {"role": "developer", "content": "Be brief."},
@@ -215,6 +266,8 @@ def test_a_bad_request_is_a_400_that_names_its_cause(server, client):
         (client.audio.speech.create, speech | {"voice": "nobody"}, "en_US-john-medium"),
         (client.audio.speech.create, speech | {"speed": 9}, "speed"),
         (client.audio.speech.create, speech | {"response_format": "midi"}, "mp3, opus"),
+        (client.audio.speech.create, speech | {"stream_format": "chunks"}, "audio, sse"),
+        (client.audio.speech.create, speech | {"stream_format": "sse", "speed": 9}, "speed"),
         (client.audio.transcriptions.create, upload | {"file": b"words"}, "not a WAV"),
         (client.audio.transcriptions.create, upload | {"language": "xx"}, "xx"),
         (client.audio.transcriptions.create, upload | {"response_format": "diarized_json"}, "srt or vtt"),
@@ -246,8 +299,10 @@ def test_limits_a_client_that_leaves_and_a_server_with_no_ffmpeg(start_server):
     assert client.audio.speech.create(model="m", voice="alloy", input="Hello.").content.startswith(b"RIFF")
     with pytest.raises(openai.BadRequestError, match="ffmpeg"):
         client.audio.speech.create(model="m", voice="alloy", input="Hello.", response_format="mp3")
+    with pytest.raises(openai.BadRequestError, match="ffmpeg.*ask for wav or pcm"):
+        client.audio.speech.create(model="m", voice="alloy", input=STORY, stream_format="sse")
 
-    body = json.dumps({"input": "A long day on the farm. " * 160, "response_format": "wav"})
+    body = json.dumps({"input": LONG_SPEECH, "response_format": "wav"})
     with dial(server) as connection:
         connection.sendall(
             f"POST /v1/audio/speech HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()

@@ -24,6 +24,8 @@ pub struct Speech {
     pub text: String,
     pub settings: SettingsPatch,
     pub format: Option<SpeechFormat>,
+    /// The file comes in server-sent events, and not as the body.
+    pub as_events: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,13 +100,11 @@ impl Message {
             let message = format!("input must be from 1 to {MAX_SPEECH_CHARACTERS} characters long");
             return Err(Error::new(Code::InvalidValue, message).at("input"));
         }
-        if body.text(&["stream_format"])?.is_some_and(|format| format != "audio") {
-            return Err(unsupported("stream_format", "the body is the audio itself"));
-        }
+        let as_events = body.choice(&["stream_format"], &[("audio", false), ("sse", true)])?.unwrap_or(false);
         let formats = [("mp3", Mp3), ("opus", Opus), ("aac", Aac), ("flac", Flac), ("wav", Wav), ("pcm", Pcm)];
         let (voice, speed) = (body.id(&["voice.id", "voice"])?.map(Some), body.number(&["speed"])?);
         let settings = SettingsPatch { voice, speed, ..SettingsPatch::default() };
-        Ok(Speech { text, settings, format: body.choice(&["response_format"], &formats)? })
+        Ok(Speech { text, settings, format: body.choice(&["response_format"], &formats)?, as_events })
     }
 
     pub fn secret_request(&self) -> Result<SecretRequest, Error> {
