@@ -1,12 +1,24 @@
-"""Unmodified clients from PyPI. Each holds several turns, and talks over one reply."""
+"""Unmodified clients from PyPI, and the examples that use them, run as they stand."""
 
 import asyncio
+import contextlib
 import logging
+import os
+import re
+import subprocess
+import sys
+import time
+from socket import create_server
 
 import numpy as np
 import pytest
-from caller import RATE, pcm, silence, speech, turn
+import soundfile
+from caller import PATIENCE, RATE, ROOT, ffmpeg, pcm, silence, speech, transcribe, turn, words
+from test_cli import free_port
+from test_deployment import wait_for
+from websockets.sync.client import connect
 
+EXAMPLES = ROOT / "examples"
 LONG = "Describe in five long sentences what happens on a farm."
 
 
@@ -21,61 +33,116 @@ def packets(samples):
     return [data[start : start + 960] for start in range(0, len(data), 960)]
 
 
-def test_pipecat(server):
-    from loguru import logger
-    from pipecat.frames import frames
-    from pipecat.pipeline.pipeline import Pipeline
-    from pipecat.pipeline.runner import PipelineRunner
-    from pipecat.pipeline.task import PipelineParams, PipelineTask
-    from pipecat.processors.aggregators.llm_context import LLMContext
-    from pipecat.processors.aggregators.llm_response_universal import LLMContextAggregatorPair
-    from pipecat.processors.frame_processor import FrameProcessor
-    from pipecat.services.openai.realtime import events
-    from pipecat.services.openai.realtime.llm import OpenAIRealtimeLLMService
-
-    seen, errors = [], []
-    logger.remove()
-    logger.add(errors.append, level="ERROR")
-
-    class Tap(FrameProcessor):
-        async def process_frame(self, frame, direction):
-            await super().process_frame(frame, direction)
-            seen.append(frame)
-            await self.push_frame(frame, direction)
-
-    def having(kind):
-        return [frame for frame in seen if isinstance(frame, kind)]
-
-    def said():
-        return "".join(frame.text for frame in having(frames.TTSTextFrame))
-
-    async def converse():
-        audio = events.AudioConfiguration(input=events.AudioInput(transcription=events.InputAudioTranscription()))
-        settings = OpenAIRealtimeLLMService.Settings(session_properties=events.SessionProperties(audio=audio))
-        service = OpenAIRealtimeLLMService(api_key="unused", base_url=server.url, settings=settings)
-        context = LLMContext([{"role": "user", "content": LONG}])
-        user, assistant = LLMContextAggregatorPair(context)
-        params = PipelineParams(audio_in_sample_rate=RATE, audio_out_sample_rate=RATE)
-        task = PipelineTask(Pipeline([user, service, Tap(), assistant]), params=params, enable_rtvi=False)
-        running = asyncio.create_task(PipelineRunner(handle_sigint=False).run(task))
-
+@contextlib.contextmanager
+def running(server, folder, *arguments):
+    """Python, with the server's URL for the examples. Yields the process, and a reader of its output."""
+    environment, log = os.environ | {"ANTIPHON_URL": server.url}, folder / "log"
+    command = [sys.executable, *map(str, arguments)]
+    with (
+        log.open("w") as file,
+        subprocess.Popen(command, cwd=folder, env=environment, stdout=file, stderr=file) as process,
+    ):
         try:
-            await task.queue_frame(frames.LLMRunFrame())
-            await eventually(lambda: having(frames.TTSAudioRawFrame))
-            for country, capital in [("france", "Paris"), ("japan", "Tokyo")]:
-                # With no word of a reply heard, its question would still stand beside the next.
-                await asyncio.sleep(1)
-                await task.queue_frames(frames.InputAudioRawFrame(data, RATE, 1) for data in packets(turn(country)))
-                await eventually(lambda capital=capital: capital in said())
+            yield process, log.read_text
         finally:
-            # A pipeline that is left running never lets the loop close.
-            await task.cancel()
-            await running
-        return context.get_messages()
+            process.kill()
+            print(log.read_text())
 
-    messages = asyncio.run(converse())
-    assert having(frames.InterruptionFrame) and not errors, errors
-    assert any("France" in str(message["content"]) for message in messages if message["role"] == "user")
+
+def test_the_pipecat_example(server, tmp_path):
+    from pipecat.frames.protobufs.frames_pb2 import Frame
+
+    def until(kind):
+        while not (frame := Frame.FromString(socket.recv(PATIENCE))).HasField(kind):
+            pass
+        return getattr(frame, kind)
+
+    port = free_port()
+    with running(server, tmp_path, EXAMPLES / "pipecat_bot.py", port) as (bot, log):
+        wait_for(lambda: "Starting websocket server" in log() or bot.poll() is not None)
+        with connect(f"ws://127.0.0.1:{port}", max_queue=None) as socket:
+            assert until("audio").sample_rate == RATE
+            # With no word of a reply heard, its question would still stand beside the next.
+            time.sleep(1)
+            for country, capital in [("france", "Paris"), ("japan", "Tokyo")]:
+                for packet in packets(turn(country, 16_000)):
+                    frame = Frame(audio={"audio": packet, "sample_rate": 16_000, "num_channels": 1})
+                    socket.send(frame.SerializeToString())
+                until("interruption")
+                until("audio")
+                wait_for(lambda capital=capital: re.search(f"^assistant: .*{capital}", log(), re.MULTILINE))
+        assert bot.wait(PATIENCE) == 0
+    assert re.search(r"^assistant \(interrupted\).*^user: [^\n]*France", log(), re.MULTILINE | re.DOTALL)
+    assert "ERROR" not in log()
+
+
+def test_the_livekit_example(server, tmp_path):
+    """This stands in for `lk agent console`, which trades sound and events with the agent's process over TCP."""
+    from livekit.protocol.agent_pb.agent_session import AgentSessionMessage as Message
+
+    def send(**fields):
+        data = Message(**fields).SerializeToString()
+        connection.sendall(len(data).to_bytes(4) + data)
+
+    def until(kind):
+        while True:
+            size = int.from_bytes(stream.read(4))
+            assert size, "the agent has gone"
+            message = Message.FromString(stream.read(size))
+            if (item := message.event.conversation_item_added.item).HasField("message"):
+                history.append(item.message)
+            sound.extend(message.audio_output.data)
+            if message.HasField(kind):
+                return
+
+    history, sound = [], bytearray()
+    with create_server(("127.0.0.1", 0)) as console:
+        console.settimeout(PATIENCE)
+        arguments = "console", EXAMPLES / "livekit_agent.py", f"--connect-addr=127.0.0.1:{console.getsockname()[1]}"
+        with (
+            running(server, tmp_path, "-m", "livekit.agents", *arguments) as (_, log),
+            console.accept()[0] as connection,
+            connection.makefile("rb") as stream,
+        ):
+            connection.settimeout(PATIENCE)
+            until("audio_playback_flush")
+            # LiveKit ignores the microphone for three seconds, while a caller's echo canceller settles.
+            wait_for(lambda: "aec warmup expired" in log())
+            for packet in packets(turn("france", 48_000)):
+                layout = {"sample_rate": 48_000, "num_channels": 1, "samples_per_channel": len(packet) // 2}
+                send(audio_input={"data": packet, **layout})
+            until("audio_playback_clear")
+            sound.clear()
+            until("audio_output")
+            until("audio_playback_flush")
+            send(audio_playback_finished={})
+            while "Paris" not in str(history[-1].content):
+                until("event")
+    assert [message.interrupted for message in history].count(True) == 1 and not history[-1].interrupted
+    assert "France" in str(history[-2].content)
+    # The only error that it may log is for a reply that ran out of tokens, as they soon do on this server.
+    assert log().count("ERROR") == log().count("exception=RealtimeError('response incomplete: max_output_tokens')")
+    assert "paris" in words(transcribe(server, ffmpeg(bytes(sound), ("s16le", 48_000), ("s16le", RATE))))
+
+
+def test_the_agents_sdk_example(server, tmp_path):
+    soundfile.write(tmp_path / "in.wav", speech("weather"), RATE)
+    with running(server, tmp_path, EXAMPLES / "agents_sdk.py", "in.wav", "out.wav") as (agent, log):
+        assert agent.wait(PATIENCE) == 0
+    assert re.fullmatch(r"\[looking up Paris\]\n.*foggy.*\n", log())
+    assert "foggy" in words(transcribe(server, pcm(soundfile.read(tmp_path / "out.wav")[0])))
+
+
+@pytest.mark.parametrize("options", [{}, {"response_format": "wav"}, {"response_format": "pcm"}], ids=str)
+def test_livekits_speech_plugin(server, options):
+    from livekit.agents import APIConnectOptions
+    from livekit.plugins.openai import TTS
+
+    async def speak():
+        async with TTS(api_key="unused", base_url=f"{server.http}/v1", **options) as voice:
+            return await voice.synthesize("Two cats sleep.", conn_options=APIConnectOptions(max_retry=0)).collect()
+
+    assert words(transcribe(server, bytes(asyncio.run(speak()).data)))[-2:] == ["cats", "sleep"]
 
 
 def test_livekit(server, caplog):
