@@ -37,3 +37,10 @@ need_kokoro_voices() {
     mv target/kokoro-js/package/voices target/kokoro-voices
     rm -r target/kokoro-js
 }
+
+# A linter for Dockerfiles, with BuildKit's rules and hadolint's.
+need_tally() {
+    mkdir -p target
+    echo tally-cli==0.45.0 >target/tally-requirements.txt
+    python_env target/tally-env target/tally-requirements.txt
+}

@@ -1,4 +1,4 @@
-"""What docs/deployment.md shows: the package, models for offline use, and replicas behind HAProxy."""
+"""What docs/deployment.md shows: the package, the image, models for offline use, and replicas behind HAProxy."""
 
 import asyncio
 import json
@@ -26,15 +26,34 @@ talker.voices = ["en_US-john-medium"]
 COMMIT = "c" * 40
 
 
+def files_compiled():
+    """The compiler's own list of what it read."""
+    paths = re.split(r"(?<!\\) ", BINARY.with_suffix(".d").read_text().strip().split(": ", 1)[1])
+    read = {Path(os.path.normpath(ROOT / path.replace("\\ ", " "))) for path in paths}
+    assert ROOT / "kernels/built/sm_80.cubin.zst" in read
+    return read
+
+
 def test_the_package_holds_every_file_that_the_binary_embeds_and_no_fixture():
     command = "cargo package --list --locked --offline --allow-dirty".split()
     listed = {ROOT / name for name in subprocess.check_output(command, cwd=ROOT, text=True).splitlines()}
-    # The compiler's own list of what it read.
-    paths = re.split(r"(?<!\\) ", BINARY.with_suffix(".d").read_text().strip().split(": ", 1)[1])
-    read = {Path(os.path.normpath(ROOT / path.replace("\\ ", " "))) for path in paths}
-    assert ROOT / "kernels/built/sm_80.cubin.zst" in read and read <= listed, read - listed
+    assert not files_compiled() - listed
     assert not [path for path in listed if path.relative_to(ROOT).parts[0] in ("tests", "fuzz", "benches")]
     assert sum(path.stat().st_size for path in listed if path.exists()) < 10e6
+
+
+def test_the_image_is_built_from_every_file_that_the_compiler_reads():
+    def copied(text):
+        return [ROOT / name for names in re.findall(r"^COPY (?!--from)(.+) \S+$", text, re.M) for name in names.split()]
+
+    def outside(paths, folders):
+        return [path for path in paths if not any(map(path.is_relative_to, folders))]
+
+    dockerfile = (ROOT / "Dockerfile").read_text()
+    build = re.search(r"AS build$(.*?)^FROM", dockerfile, re.M | re.S)[1]
+    assert not outside(files_compiled() | {ROOT / "Cargo.toml", ROOT / "Cargo.lock"}, copied(build))
+    context = [ROOT / name for name in re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.M)]
+    assert not outside(copied(dockerfile), context) and all(path.exists() for path in copied(dockerfile))
 
 
 @pytest.fixture
