@@ -45,6 +45,10 @@ async def main(port: str = "8765") -> None:
     user, assistant = LLMContextAggregatorPair(LLMContext([opening]))
     worker = PipelineWorker(Pipeline([transport.input(), user, antiphon, transport.output(), assistant]))
 
+    @transport.event_handler("on_websocket_ready")
+    async def announce(*_: object) -> None:
+        print(f"Waiting for a caller at ws://127.0.0.1:{port}", flush=True)
+
     @transport.event_handler("on_client_connected")
     async def speak_first(*_: object) -> None:
         await worker.queue_frame(LLMRunFrame())

@@ -59,7 +59,7 @@ def test_the_pipecat_example(server, tmp_path):
 
     port = free_port()
     with running(server, tmp_path, EXAMPLES / "pipecat_bot.py", port) as (bot, log):
-        wait_for(lambda: "Starting websocket server" in log() or bot.poll() is not None)
+        wait_for(lambda: "Waiting for a caller" in log() or bot.poll() is not None)
         with connect(f"ws://127.0.0.1:{port}", max_queue=None) as socket:
             assert until("audio").sample_rate == RATE
             # With no word of a reply heard, its question would still stand beside the next.
