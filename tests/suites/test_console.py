@@ -228,6 +228,18 @@ def test_the_model_sees_what_is_shown_and_only_while_it_is(server, recording, tm
         expect(page.locator("#preview")).to_be_hidden()
 
 
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_with_no_microphone_a_caller_can_write_and_listen(server, recording, transport):
+    with console(server, recording()) as page:
+        # As on a page that is neither HTTPS nor localhost.
+        page.evaluate("delete Navigator.prototype.mediaDevices")
+        page.get_by_label("Connect by").select_option(transport)
+        start_talking(page)
+        expect(page.get_by_role("alert")).to_contain_text("There is no microphone, but you can write.")
+        write(page, "What is the capital of France?")
+        expect(page.locator("li.assistant")).to_contain_text(re.compile("Paris.*ms to first sound", re.DOTALL))
+
+
 def test_on_a_phone_one_call_takes_a_picture_and_its_conversation_follows(server, recording, tmp_path):
     noise = tmp_path / "noise.png"
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (768, 768, 3), np.uint8)).save(noise)
@@ -344,7 +356,7 @@ def test_both_pages_say_that_the_server_has_gone_and_start_afresh(start_server, 
         config.write_text(config.read_text().replace(', "en_US-john-medium"', ""))
         again = subprocess.Popen([BINARY, "serve", "--port", server.address.split(":")[1], "--config", config])
         request.addfinalizer(lambda: (again.kill(), again.wait()))
-        expect(page.locator("#voice option")).to_have_text(["by the language that you speak", "en_US-ljspeech-medium"])
+        expect(page.locator("#voice option")).to_have_text(["to suit your language", "en_US-ljspeech-medium"])
         expect(page.get_by_role("alert")).to_be_hidden()
         expect(operator.get_by_role("table")).to_be_visible()
         start_talking(page)

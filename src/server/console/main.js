@@ -109,9 +109,10 @@ async function sendMessage(submission) {
 
 /** @param {FileList | null | undefined} files */
 async function attach(files) {
-  if (!call?.isOpen || !canSee) return;
+  if (!files?.length) return;
+  if (!call?.isOpen) return notice.show("call", "Start talking first, and then attach the picture.");
   try {
-    for (const one of [...(files ?? [])]) {
+    for (const one of [...files]) {
       const url = await picture.read(one);
       call?.attach(url);
       scroll.toEnd();
