@@ -30,6 +30,7 @@ pub struct Metrics {
     pub latency_seconds: By<Histogram>,
     pub responses: By<Counter>,
     pub refusals: By<Counter>,
+    pub recordings: By<Counter>,
 }
 
 /// A metric for each value of one label. The values are ours and never a client's, so there are few.
@@ -89,7 +90,8 @@ impl Metrics {
         let waits = || Histogram::new([0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1.0, 1.5, 2.0, 3.0, 5.0, 10.0, 30.0]);
         Self {
             resident_bytes,
-            connections: all.one("connections", "Open WebSockets, and requests for a model that are under way"),
+            connections: all
+                .one("connections", "Open WebSockets and calls, and requests for a model that are under way"),
             sessions: all.one("sessions", "Sessions that hold a place"),
             sessions_talking: all.one("sessions_talking", "Sessions that have had a turn in the last 15 s"),
             talking_limit: all.one("talking_limit", "The most sessions that may now be talking"),
@@ -106,6 +108,7 @@ impl Metrics {
             latency_seconds: all.by("latency_seconds", "until", "From a turn's end or a request", waits),
             responses: all.by("responses", "status", "Responses that have ended", counter),
             refusals: all.by("refusals", "reason", "Callers that were turned away or cut off", counter),
+            recordings: all.by("recordings", "status", "Recordings that have ended", counter),
             registry: all.0,
         }
     }

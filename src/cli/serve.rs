@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use super::logging;
-use crate::config::{Config, Device, KEYS_VARIABLE, LogFormat, REMOTE_KEY_VARIABLE};
+use crate::config::{Config, Device, KEYS_VARIABLE, LogFormat, REMOTE_KEY_VARIABLE, TWILIO_TOKEN_VARIABLE};
 use crate::engine::Machine;
 
 #[derive(clap::Args)]
@@ -66,6 +66,9 @@ fn effective(args: Args) -> anyhow::Result<Config> {
     }
     if let Some(key) = std::env::var_os(REMOTE_KEY_VARIABLE).filter(|key| !key.is_empty()) {
         config.remote.api_key = key.to_string_lossy().trim().into();
+    }
+    if let Some(token) = std::env::var_os(TWILIO_TOKEN_VARIABLE).filter(|token| !token.is_empty()) {
+        config.twilio.auth_token = token.to_string_lossy().trim().into();
     }
     Machine::suit(&mut config);
     Ok(config)

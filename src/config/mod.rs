@@ -1,5 +1,6 @@
 //! The server's settings. `configs/default.toml` explains each.
 
+mod calls;
 mod pipeline;
 mod problem;
 mod remote;
@@ -12,6 +13,7 @@ use std::path::Path;
 use anyhow::{Context, anyhow, bail};
 use serde::{Deserialize, Serialize};
 
+pub use calls::{Recording, TWILIO_TOKEN_VARIABLE, Twilio, Webrtc};
 pub use pipeline::*;
 use problem::{describe, line_at};
 pub use remote::{REMOTE_KEY_VARIABLE, Remote};
@@ -26,6 +28,9 @@ pub const KEYS_VARIABLE: &str = "ANTIPHON_API_KEYS";
 pub struct Config {
     pub server: Server,
     pub session: Session,
+    pub webrtc: Webrtc,
+    pub twilio: Twilio,
+    pub recording: Recording,
     pub compute: Compute,
     pub hearing: Hearing,
     pub sight: Sight,
@@ -85,6 +90,7 @@ impl Config {
             ("server.max_sessions", server.max_sessions, 1..=1 << 20),
             ("server.max_json_depth", server.max_json_depth, 8..=127),
             ("session.max_pixels", session.max_pixels.get() as usize, 1..=Session::default().max_pixels.get() as usize),
+            ("recording.max_file_bytes", self.recording.max_file_bytes as usize, 64_000..=4_000_000_000),
             ("compute.threads", compute.threads, 0..=1024),
             ("hearing.min_window_s", hearing.min_window_s.get(), 1..=30),
             ("hearing.workers", hearing.workers.get(), 1..=64),
@@ -116,6 +122,8 @@ impl Config {
                 return Err(format!("{key}: {value} is not between {} and {}", range.start(), range.end()));
             }
         }
+        self.webrtc.public_address(0)?;
+        self.twilio.public_url()?;
         if ![80, 1000].contains(&session.unit_ms) || (session.strict_packets && session.unit_ms != 80) {
             Err(format!("session.unit_ms: {} is neither 80 nor, without strict_packets, 1000", session.unit_ms))
         } else if talker.enabled && talker.voices.is_empty() {
@@ -175,6 +183,10 @@ mod tests {
             "talker.voices = []",
             "server.max_load = 0.0",
             "session.unit_ms = 20",
+            "webrtc.public_address = 'voice.example.com'",
+            "webrtc.public_address = '0.0.0.0'",
+            "twilio.public_url = 'http://voice.example.com'",
+            "recording.max_file_bytes = 10",
             "server.api_keys = ['short']",
             "server.allowed_origins = ['example.com']",
             "server.allowed_origins = ['https://*.example.com']",

@@ -20,7 +20,7 @@ const RUSH_MEMORY: f64 = 10.0;
 const LEAST_REQUESTS: usize = 16;
 
 /// The holder of one API key. With no keys, every client is the same one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Tenant(pub usize);
 
 #[derive(Clone, Copy, Default)]

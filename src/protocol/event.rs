@@ -117,6 +117,19 @@ pub enum Event {
     Audio(AudioDelta),
     /// Comes exactly once for each `ResponseOpened`, unless the session ends first. No delta follows it.
     ResponseDone(Box<Response>),
+    /// In a call, the caller has begun to hear a response.
+    OutputStarted {
+        response_id: String,
+    },
+    /// And has heard the last of it.
+    OutputStopped {
+        response_id: String,
+    },
+    /// A key of a telephone, with the time in seconds since 1970.
+    KeyPressed {
+        key: char,
+        at: u64,
+    },
     /// The client should drop the audio it holds of this response.
     OutputCleared {
         response_id: Option<String>,

@@ -42,6 +42,14 @@ pub struct Caller {
 /// The holder of a key itself.
 pub struct KeyHolder(pub Tenant);
 
+impl Caller {
+    pub fn key_holder(&self) -> Result<KeyHolder, Refusal> {
+        let message = "a client secret only opens sessions; this route needs an API key";
+        let refusal = || Refusal::guard(StatusCode::UNAUTHORIZED, "invalid_api_key", message);
+        self.holds_key.then_some(KeyHolder(self.tenant)).ok_or_else(refusal)
+    }
+}
+
 impl Access {
     pub fn new(config: &config::Server) -> Self {
         let needs_key = !config.api_keys.is_empty();
@@ -162,11 +170,7 @@ impl FromRequest for KeyHolder {
     type Future = Ready<Result<Self, Refusal>>;
 
     fn from_request(request: &HttpRequest, _: &mut Payload) -> Self::Future {
-        let message = "a client secret only opens sessions; this route needs an API key";
-        ready(access(request).identify(request).and_then(|caller| match caller.holds_key {
-            true => Ok(Self(caller.tenant)),
-            false => Err(Refusal::guard(StatusCode::UNAUTHORIZED, "invalid_api_key", message)),
-        }))
+        ready(access(request).identify(request).and_then(|caller| caller.key_holder()))
     }
 }
 
@@ -194,6 +198,8 @@ pub async fn screen_pages(
         next.call(request).await?.map_into_boxed_body()
     };
     response.headers_mut().insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
+    // It names a call.
+    response.headers_mut().insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static("Location"));
     response.headers_mut().insert(header::VARY, HeaderValue::from_static("Origin"));
     Ok(response)
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use actix_web::HttpRequest;
 
-use crate::protocol::Dialect;
+use crate::protocol::{Dialect, Mode, Settings};
 
 pub const VIDEO_CHAT: &str = "/v1/video/chat/stream";
 
@@ -18,6 +18,8 @@ pub struct Handshake {
     pub transcription_only: bool,
     pub speak_first: Option<bool>,
     pub extensions: bool,
+    /// The socket is a sideband of this call.
+    pub call_id: Option<String>,
 }
 
 impl Handshake {
@@ -45,6 +47,18 @@ impl Handshake {
             transcription_only: query.get("intent").is_some_and(|intent| intent == "transcription"),
             speak_first: flag("speak_first"),
             extensions: flag("extensions").unwrap_or(false),
+            call_id: query.get("call_id").map(|id| id.to_string()),
         }
+    }
+
+    /// A dialect's defaults, with what the query asks for.
+    pub fn settings(&self, defaults: Settings) -> Settings {
+        let mode = if self.transcription_only { Mode::Transcription } else { defaults.mode };
+        Settings { model: self.model.clone(), speak_first: self.speak_first, mode, ..defaults }
+    }
+
+    /// A call speaks only OpenAI's dialects.
+    pub fn call_dialect(&self) -> Dialect {
+        self.dialect.filter(|dialect| *dialect == Dialect::Beta).unwrap_or(Dialect::Ga)
     }
 }

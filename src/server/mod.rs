@@ -1,6 +1,7 @@
 //! The HTTP server: its routes, the socket behind every conversation, and its life from start to stop.
 
 mod access;
+mod calls;
 mod console;
 mod handshake;
 mod http;
@@ -32,7 +33,7 @@ use crate::metrics::METRICS;
 use crate::models::smart_turn;
 use crate::pool::{self, Priority};
 use crate::protocol::{RANDOM_WEIGHTS, ServerFacts};
-use crate::session::Sessions;
+use crate::session::{Archive, Sessions};
 use refusal::Refusal;
 use state::{Phase, State, Warm};
 
@@ -45,6 +46,8 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     #[cfg(target_os = "linux")]
     allow_all_descriptors();
     let (announce, phase) = watch::channel(Phase::Loading);
+    let (archive, twilio) =
+        (Archive::open(&config.recording)?, calls::Twilio::new(&config.twilio)?.map(web::Data::new));
     let state = web::Data::new(State::new(&config, phase));
     let trimming = trimming::keep_heap_trimmed(state.clone());
     let app = move || {
@@ -54,6 +57,7 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
             .route("/v1/realtime", web::get().to(socket::upgrade))
             .route("/v1/duplex", web::get().to(socket::upgrade))
             .route(handshake::VIDEO_CHAT, web::get().to(socket::upgrade))
+            .configure(|routes| calls::routes(routes, twilio.clone()))
             .configure(http::routes)
             .configure(status::routes)
             .configure(console::routes)
@@ -68,7 +72,9 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
         None => (server.bind(&addresses[..]), ""),
     };
     let server = server.with_context(|| format!("cannot listen on {host}:{port}"))?;
-    let (mut signals, address, server) = (Signals::new()?, server.addrs()[0], server.run());
+    let address = server.addrs()[0];
+    let webrtc = calls::Port::open(&config.webrtc, address)?;
+    let (mut signals, server) = (Signals::new()?, server.run());
     let (handle, mut server) = (server.handle(), actix_web::rt::spawn(server));
 
     // Not on the runtime's blocking pool, which would keep Ctrl-C waiting for a download.
@@ -81,7 +87,11 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
         engine = engine => engine.context("loading the models failed")??,
     };
     pool::spawn(Priority::Bulk, smart_turn::load);
-    let warm = Warm { facts: facts(&config, &engine), sessions: Sessions::new(engine.clone(), config.session) };
+    let warm = Warm {
+        facts: facts(&config, &engine),
+        sessions: Sessions::new(engine.clone(), config.session, archive),
+        webrtc,
+    };
     announce.send_replace(Phase::Serving(warm.clone()));
     actix_web::rt::spawn(trimming);
     println!("Antiphon is ready at ws{s}://{address}/v1/realtime, with a console at http{s}://{address}/");
@@ -153,7 +163,10 @@ async fn drain(warm: &Warm, announce: &watch::Sender<Phase>, grace: Duration) {
     sessions.wind_down(deadline);
     let all_closed = async {
         // A request may still be encoding its file when its session has gone.
-        while METRICS.connections.get() > 0 || sessions.engine.survey().await.is_some_and(|open| open > 0) {
+        let recordings = METRICS.actors.of("recording");
+        while METRICS.connections.get() + recordings.get() > 0
+            || sessions.engine.survey().await.is_some_and(|open| open > 0)
+        {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     };

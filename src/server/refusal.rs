@@ -25,6 +25,10 @@ impl Refusal {
         Self::new(status, code, message)
     }
 
+    pub fn no_such_call() -> Self {
+        Self::new(StatusCode::NOT_FOUND, "call_id_not_found", "there is no such call: it has ended, or has not begun")
+    }
+
     pub fn body(&self) -> Value {
         let wire = Wire { dialect: Dialect::Ga, extensions: false, server: Default::default() };
         json!({"error": wire.error(&self.error)})

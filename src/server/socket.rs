@@ -21,7 +21,7 @@ use super::throttle::Throttle;
 use super::watchdog::Watchdog;
 use crate::engine::{Applicant, Full};
 use crate::pool;
-use crate::protocol::{Code, Command, Dialect, Error, Event, Mode, Reading, Request, SettingsPatch, Stamp, Wire};
+use crate::protocol::{Code, Command, Dialect, Error, Event, Reading, Request, SettingsPatch, Stamp, Wire};
 use crate::session::{Commands, Output, Outputs, Render, SHUTDOWN, Sessions};
 
 const FIRST_MESSAGE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -35,6 +35,8 @@ struct Socket {
     handshake: Handshake,
     wire: Wire,
     commands: Option<Commands>,
+    /// The call that it is a sideband of, until the actor has started.
+    joined: Option<(Commands, Outputs)>,
     /// The start of a message that comes in several frames, unless it is already over the limit.
     fragments: Option<Vec<u8>>,
     /// What waits for an earlier message. No bytes are read meanwhile, so it holds one read's frames at most.
@@ -74,16 +76,25 @@ pub async fn upgrade(
     if matches!(*state.phase.borrow(), Phase::Draining(..)) {
         return Err(Refusal::from(Error::new(Code::ServerFull, Full::Closed.to_string())).into());
     }
-    let (Warm { sessions, facts }, handshake) = (state.warm()?, Handshake::read(&request));
+    let (Warm { sessions, facts, .. }, mut handshake) = (state.warm()?, Handshake::read(&request));
+    if handshake.call_id.is_some() {
+        handshake.dialect = Some(handshake.call_dialect());
+    }
+    let wire =
+        Wire { dialect: handshake.dialect.unwrap_or(Dialect::Ga), extensions: handshake.extensions, server: facts };
+    let joined = match &handshake.call_id {
+        Some(id) => {
+            let joined = sessions.join(caller.key_holder()?.0, id, render(&wire)).await;
+            Some(joined.ok_or_else(Refusal::no_such_call)?.map_err(Refusal::from)?)
+        }
+        None => None,
+    };
     let (throttle, frame_size) = (Throttle::new(&state.config), state.config.max_message_bytes.get());
     let socket = Socket {
         caller,
         sessions,
-        wire: Wire {
-            dialect: handshake.dialect.unwrap_or(Dialect::Ga),
-            extensions: handshake.extensions,
-            server: facts,
-        },
+        wire,
+        joined,
         handshake,
         commands: None,
         fragments: None,
@@ -100,12 +111,12 @@ pub async fn upgrade(
     ws::WsResponseBuilder::new(socket, &request, payload).frame_size(frame_size).protocols(&["realtime"]).start()
 }
 
-impl Socket {
-    fn render(&self) -> Render {
-        let wire = self.wire.clone();
-        Box::new(move |event, stamp, number| wire.write(event, stamp, number))
-    }
+fn render(wire: &Wire) -> Render {
+    let wire = wire.clone();
+    Box::new(move |event, stamp, number| wire.write(event, stamp, number))
+}
 
+impl Socket {
     /// Holds later input back until `work` is done. Unlike `ctx.wait`, it leaves the output and the timers running.
     fn pause_for<T: 'static>(
         &self,
@@ -172,7 +183,7 @@ impl Socket {
             Ok(Parsed::Realtime { reading, recognised, is_update, opening_words }) => {
                 if let Some(dialect) = recognised {
                     (self.wire.dialect, self.handshake.dialect) = (dialect, recognised);
-                    self.commands.iter().for_each(|to| to.adopt(self.render(), self.wire.own_defaults(false)));
+                    self.commands.iter().for_each(|to| to.adopt(render(&self.wire), self.wire.own_defaults(false)));
                 }
                 self.obey(reading, is_update, opening_words.map(|words| *words), bytes, ctx);
             }
@@ -232,15 +243,10 @@ impl Socket {
     }
 
     fn open(&self, patch: SettingsPatch, first: Option<Request>, ctx: &mut Context) {
-        let mut settings = self.wire.default_settings();
-        settings.model.clone_from(&self.handshake.model);
-        settings.speak_first = self.handshake.speak_first;
-        if self.handshake.transcription_only {
-            settings.mode = Mode::Transcription;
-        }
+        let settings = self.handshake.settings(self.wire.default_settings());
         let settings = settings.patched(self.caller.settings.clone()).patched(patch);
         let applicant = Applicant { tenant: self.caller.tenant, talks_at_once: false };
-        let (sessions, render) = (self.sessions.clone(), Some(self.render()));
+        let (sessions, render) = (self.sessions.clone(), Some(render(&self.wire)));
         self.attach(async move { sessions.open(applicant, settings, render).await }, Stamp::default(), first, ctx);
     }
 
@@ -334,7 +340,10 @@ impl Actor for Socket {
                 socket.fail(Error::new(Code::ServerFull, Full::Closed.to_string()), &Stamp::default(), ctx);
             }
         }));
-        if self.wire.dialect == Dialect::VideoChat && !self.wire.server.can_see {
+        if let Some((commands, outputs)) = self.joined.take() {
+            self.commands = Some(commands);
+            ctx.add_stream(outputs);
+        } else if self.wire.dialect == Dialect::VideoChat && !self.wire.server.can_see {
             self.refuse(Error::in_chat("Streaming video chat is not available"), ctx);
         } else if self.handshake.autostart {
             self.open(SettingsPatch::default(), None, ctx);
@@ -372,7 +381,7 @@ impl StreamHandler<Output> for Socket {
     fn handle(&mut self, output: Output, ctx: &mut Context) {
         match output {
             Output::Message(message) => ctx.text(&*message),
-            Output::Event(_) => {}
+            Output::Event(..) => {}
             Output::Close(reason) if reason == SHUTDOWN => close(ws::CloseCode::Away, &reason, ctx),
             Output::Close(reason) => close(ws::CloseCode::Normal, &reason, ctx),
         }

@@ -7,6 +7,7 @@ use std::time::Instant;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use super::access::Access;
+use super::calls::Port;
 use super::refusal::Refusal;
 use crate::config::{self, Config};
 use crate::engine::{Applicant, SessionHandle, Tenant};
@@ -39,6 +40,7 @@ pub enum Phase {
 pub struct Warm {
     pub sessions: Sessions,
     pub facts: Arc<ServerFacts>,
+    pub webrtc: Option<Port>,
 }
 
 /// A connection's leave to buffer a message, which it needs before it has a session.

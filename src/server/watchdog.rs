@@ -4,7 +4,7 @@
 
 use std::any::Any;
 use std::cell::Cell;
-use std::net::Shutdown;
+use std::net::{Shutdown, SocketAddr};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -24,6 +24,11 @@ pub fn on_connect(connection: &dyn Any, data: &mut Extensions) {
         stream.set_nodelay(true).ok();
         data.insert(SockRef::from(stream).try_clone().ok().map(Rc::new));
     }
+}
+
+/// The server's end of a request's connection.
+pub fn local_address(request: &HttpRequest) -> Option<SocketAddr> {
+    request.conn_data::<Option<Rc<Socket>>>()?.as_ref()?.local_addr().ok()?.as_socket()
 }
 
 /// Watches one connection until it is dropped.

@@ -17,6 +17,8 @@ use super::jobs::{Order, without_cancelled};
 use super::journal::Journal;
 use super::link::{Commands, FromSocket, Outlet, Output, Outputs, Render};
 use super::output::Encoder;
+use super::recorder::Recorder;
+use super::sidebands::Sidebands;
 use super::telemetry::Telemetry;
 use crate::config;
 use crate::engine::{Progress, SessionHandle};
@@ -42,6 +44,8 @@ pub struct Session {
     encoder: Encoder,
     render: Option<Render>,
     outlet: Option<Outlet>,
+    sidebands: Sidebands,
+    recorder: Option<Recorder>,
     /// How many sockets it has had.
     generation: u64,
     /// `None` unless it can be resumed.
@@ -59,6 +63,22 @@ pub struct Session {
 #[rtype(result = "Result<(Commands, Outputs), Error>")]
 pub struct Attach(pub Option<Resume>);
 
+/// Gives a call's session a sideband socket.
+#[derive(Message)]
+#[rtype(result = "Result<(Commands, Outputs), Error>")]
+pub struct Join(pub Render);
+
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct HangUp;
+
+/// What becomes of the events and the sound.
+pub struct Delivery {
+    pub render: Option<Render>,
+    pub encoder: Encoder,
+    pub recorder: Option<Recorder>,
+}
+
 /// The server is shutting down, and the session has to end by this time.
 #[derive(Clone, Copy, Message)]
 #[rtype(result = "()")]
@@ -70,7 +90,7 @@ impl Session {
         dialogue: Dialogue,
         handle: SessionHandle,
         buffer: Addr<AppendBuffer>,
-        render: Option<Render>,
+        Delivery { render, encoder, recorder }: Delivery,
         compiler: Compiler,
     ) -> Self {
         Self {
@@ -81,9 +101,11 @@ impl Session {
             handle: Some(handle),
             buffer,
             compiler,
-            encoder: Encoder::default(),
+            encoder,
             render,
             outlet: None,
+            sidebands: Sidebands::default(),
+            recorder,
             generation: 0,
             token: String::new(),
             last_use: Instant::now(),
@@ -122,6 +144,7 @@ impl Session {
             }
         }
         while let Some((emitted, stamp)) = self.dialogue.poll_emitted() {
+            self.recorder.iter_mut().for_each(|recorder| recorder.handle_emitted(&emitted, Instant::now()));
             let Some(event) = self.encoder.encode(emitted) else { continue };
             self.telemetry.note(&event, &stamp);
             if let Event::Closed { reason } = &event {
@@ -136,6 +159,7 @@ impl Session {
                 return self.end(&[Event::Error(error), Event::Closed { reason: reason.into() }], reason, ctx);
             }
         }
+        self.recorder.take_if(|recorder| !recorder.write(|item_id| self.dialogue.words(item_id), Instant::now()));
         while let Some(receipt) = self.dialogue.poll_receipt() {
             self.buffer.do_send(FromSession::Receipt(receipt));
         }
@@ -162,12 +186,13 @@ impl Session {
     fn spell(&self, event: &Event, stamp: &Stamp, number: Option<u64>) -> Vec<Output> {
         match &self.render {
             Some(render) => render(event, stamp, number).into_iter().map(|text| Output::Message(text.into())).collect(),
-            None => vec![Output::Event(event.clone().into())],
+            None => vec![Output::Event(event.clone().into(), stamp.clone())],
         }
     }
 
     /// Says whether the socket had room.
     fn publish(&mut self, event: &Event, stamp: &Stamp) -> bool {
+        self.sidebands.publish(event, stamp);
         let number = self.journal.as_ref().filter(|_| !event.is_attachment()).map(Journal::next_number);
         let (mut is_sent, mut is_kept) = (true, true);
         for output in self.spell(event, stamp, number) {
@@ -187,6 +212,10 @@ impl Session {
         self.handle = None;
         self.input_room.close();
         self.buffer.do_send(FromSession::Ended);
+        self.sidebands.close(last_events, self.dialogue.stamp(), reason);
+        if let Some(recorder) = self.recorder.take() {
+            recorder.finish(|item_id| self.dialogue.words(item_id), Instant::now());
+        }
         let mut last_words = Vec::new();
         for event in last_events {
             let number = self.journal.as_ref().map(|journal| journal.next_number() + last_words.len() as u64);
@@ -226,6 +255,17 @@ impl Session {
                 self.dialogue.handle_timeout(Instant::now());
                 self.flush(ctx);
             }
+        }
+    }
+
+    fn commands(&self, ctx: &Context<Self>) -> Commands {
+        Commands {
+            buffer: self.buffer.clone(),
+            session: ctx.address().recipient(),
+            room: Arc::clone(&self.input_room),
+            capacity: self.config.max_pending_input_bytes.get(),
+            generation: self.generation,
+            compiler: self.compiler.clone(),
         }
     }
 
@@ -286,9 +326,27 @@ impl Handler<Attach> for Session {
             self.publish(&Event::Updated(self.dialogue.view().into()), &stamp);
         }
         self.arm_timer(ctx);
-        let (buffer, session, room) = (self.buffer.clone(), ctx.address().recipient(), Arc::clone(&self.input_room));
-        let capacity = self.config.max_pending_input_bytes.get();
-        Ok((Commands { buffer, session, room, capacity, generation, compiler: self.compiler.clone() }, outputs))
+        Ok((self.commands(ctx), outputs))
+    }
+}
+
+impl Handler<Join> for Session {
+    type Result = Result<(Commands, Outputs), Error>;
+
+    fn handle(&mut self, Join(render): Join, ctx: &mut Context<Self>) -> Self::Result {
+        // No generation is zero, so the session outlives this socket.
+        let (outlet, outputs) = Outlet::new(self.config.max_pending_output_bytes.get(), ctx.address().recipient(), 0);
+        let greeting = Event::Created { session: self.dialogue.view().into(), resume_token: None };
+        self.sidebands.add(outlet, render, &greeting, self.dialogue.stamp())?;
+        Ok((self.commands(ctx), outputs))
+    }
+}
+
+impl Handler<HangUp> for Session {
+    type Result = ();
+
+    fn handle(&mut self, _: HangUp, ctx: &mut Context<Self>) {
+        self.end(&[], "hangup", ctx);
     }
 }
 
@@ -298,6 +356,7 @@ impl Handler<FromSocket> for Session {
     fn handle(&mut self, message: FromSocket, ctx: &mut Context<Self>) {
         match message {
             FromSocket::Render(render) => self.render = Some(render),
+            FromSocket::Announce(event) => _ = self.publish(&event, &self.dialogue.stamp().clone()),
             FromSocket::Detached { generation } if generation != self.generation => {}
             FromSocket::Detached { .. } if self.journal.is_none() => self.end(&[], "disconnected", ctx),
             FromSocket::Detached { .. } => {
@@ -334,6 +393,9 @@ impl Handler<Input> for Session {
             }
         }
         self.last_use = Instant::now();
+        if let (Some(recorder), Input::Units(units)) = (&mut self.recorder, &input) {
+            recorder.handle_units(units, self.last_use);
+        }
         self.telemetry.span().in_scope(|| self.dialogue.handle_input(input, self.last_use));
         self.flush(ctx);
     }

@@ -25,6 +25,7 @@ pub type Render = Box<dyn Fn(&Event, &Stamp, Option<u64>) -> Vec<String> + Send>
 #[rtype(result = "()")]
 pub enum FromSocket {
     Render(Render),
+    Announce(Box<Event>),
     Detached { generation: u64 },
 }
 
@@ -50,6 +51,11 @@ impl Commands {
         }
     }
 
+    /// Has the session publish what only a call's transport knows.
+    pub fn announce(&self, event: Event) {
+        self.session.do_send(FromSocket::Announce(event.into()));
+    }
+
     /// Changes the dialect for all later commands. It happens once, so it takes no room.
     pub fn adopt(&self, render: Render, defaults: SettingsPatch) {
         let request = Request { event_id: None, command: Command::Adopt(defaults.into()) };
@@ -62,7 +68,7 @@ impl Commands {
 pub enum Output {
     Message(Arc<str>),
     /// From a session that has no [`Render`].
-    Event(Box<Event>),
+    Event(Box<Event>, Stamp),
     /// Close the socket, giving this reason. Nothing follows.
     Close(String),
 }
@@ -71,7 +77,7 @@ impl Output {
     fn bytes(&self) -> usize {
         match self {
             Self::Message(text) => text.len(),
-            Self::Event(event) => match &**event {
+            Self::Event(event, _) => match &**event {
                 Event::Audio(delta) => delta.audio.len(),
                 Event::Text { delta, .. } => delta.len(),
                 _ => 0,
@@ -102,6 +108,10 @@ impl Outlet {
         // It fails only if the socket has gone, which the session is about to be told.
         self.sender.try_send((output, Some(room))).ok();
         true
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.sender.is_closed()
     }
 
     pub fn close(self, last_words: Vec<Output>, reason: &str) {

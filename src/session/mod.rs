@@ -17,8 +17,10 @@ mod journal;
 mod link;
 mod output;
 mod playback;
+mod recorder;
 mod recording;
 mod settings;
+mod sidebands;
 mod telemetry;
 #[cfg(any(test, fuzzing))]
 pub mod tests;
@@ -33,17 +35,18 @@ use actix::prelude::*;
 
 use crate::config;
 use crate::engine::{Applicant, Engine, Tenant};
-use crate::protocol::{Code, Error, Resume, SessionView, Settings, Stamp};
-use actor::{Attach, Session, WindDown};
+use crate::protocol::{Code, Error, OutputFormat, Resume, SessionView, Settings, Stamp};
+use actor::{Attach, Delivery, HangUp, Join, Session, WindDown};
 use buffer::{AppendBuffer, Intake};
 use compiler::Compiler;
 use dialogue::Dialogue;
 pub use dialogue::SHUTDOWN;
-use directory::{Directory, Enter, Find};
+use directory::{Directory, Enter, Find, Name};
 pub use jobs::failure;
 pub use link::{Commands, Output, Outputs, Render};
-pub use settings::bare_code;
-pub use settings::window;
+use output::Encoder;
+pub use recorder::Archive;
+pub use settings::{bare_code, window};
 pub use turns::{has_words, is_sentence};
 
 /// Opens sessions and finds them again.
@@ -53,13 +56,20 @@ pub struct Sessions {
     config: Arc<config::Session>,
     directory: Addr<Directory>,
     compiler: Compiler,
+    archive: Option<Archive>,
+}
+
+/// A session whose sound travels apart from its events.
+pub struct Call {
+    pub id: Arc<str>,
+    pub format: OutputFormat,
 }
 
 impl Sessions {
     /// Needs a running actix system.
-    pub fn new(engine: Engine, config: config::Session) -> Self {
+    pub fn new(engine: Engine, config: config::Session, archive: Option<Archive>) -> Self {
         let compiler = Compiler::new(engine.capabilities().grammars.clone());
-        Self { engine, config: config.into(), directory: Directory::default().start(), compiler }
+        Self { engine, config: config.into(), directory: Directory::default().start(), compiler, archive }
     }
 
     /// Starts a session on the caller's thread. Its first event is `Created`. With no `render`, its events come as they are.
@@ -69,26 +79,74 @@ impl Sessions {
         settings: Settings,
         render: Option<Render>,
     ) -> Result<(Commands, Outputs), Error> {
+        self.start(applicant, settings, render, None).await
+    }
+
+    /// The same for a call, whose events come as they are.
+    pub async fn open_call(
+        &self,
+        tenant: Tenant,
+        settings: Settings,
+        call: Call,
+    ) -> Result<(Commands, Outputs), Error> {
+        if self.find(Name::Call(Arc::clone(&call.id)), tenant).await.is_some() {
+            return Err(Error::new(Code::InvalidValue, "that call is already connected"));
+        }
+        self.start(Applicant { tenant, talks_at_once: false }, settings, None, Some(call)).await
+    }
+
+    /// Attaches a sideband to a call, if there is such a one. The first event is `Created`.
+    pub async fn join(
+        &self,
+        tenant: Tenant,
+        call_id: &str,
+        render: Render,
+    ) -> Option<Result<(Commands, Outputs), Error>> {
+        self.find(Name::Call(call_id.into()), tenant).await?.send(Join(render)).await.ok()
+    }
+
+    pub async fn hang_up(&self, tenant: Tenant, call_id: &str) -> Option<()> {
+        self.find(Name::Call(call_id.into()), tenant).await?.send(HangUp).await.ok()
+    }
+
+    async fn find(&self, name: Name, tenant: Tenant) -> Option<Addr<Session>> {
+        self.directory.send(Find(name, tenant)).await.ok()?
+    }
+
+    async fn start(
+        &self,
+        applicant: Applicant,
+        settings: Settings,
+        render: Option<Render>,
+        call: Option<Call>,
+    ) -> Result<(Commands, Outputs), Error> {
         let (config, capabilities) = (Arc::clone(&self.config), Arc::clone(self.engine.capabilities()));
         self.compiler.compile(&settings.tools.declared).await;
         settings::check(&settings, &capabilities)?;
         let handle =
             self.engine.admit(applicant).await.map_err(|full| Error::new(Code::ServerFull, full.to_string()))?;
         let id: Arc<str> = conversation::new_id("sess").into();
+        // An HTTP request is no conversation.
+        let archive = self.archive.as_ref().filter(|_| !applicant.talks_at_once);
+        let recorder = archive.map(|archive| archive.recorder(&id, call.as_ref().map(|call| &*call.id)));
+        let delivery = Delivery { render, encoder: Encoder::new(call.as_ref().map(|call| call.format)), recorder };
         let session = Session::create(|ctx| {
             let intake = Intake::new(settings.clone(), Arc::clone(&config), Arc::clone(&capabilities), Instant::now());
             let buffer = AppendBuffer::new(intake, ctx.address().recipient()).start();
             let dialogue = Dialogue::new(Arc::clone(&id), settings, Arc::clone(&config), capabilities, Instant::now());
-            Session::new(config, dialogue, handle, buffer, render, self.compiler.clone())
+            Session::new(config, dialogue, handle, buffer, delivery, self.compiler.clone())
         });
-        self.directory.do_send(Enter(id, applicant.tenant, session.clone()));
+        self.directory.do_send(Enter(
+            call.map_or(Name::Session(id), |call| Name::Call(call.id)),
+            applicant.tenant,
+            session.clone(),
+        ));
         session.send(Attach(None)).await.map_err(|_| expired())?
     }
 
     /// Attaches to a resumable session, which keeps its own [`Render`]. The first event is `Resumed`.
     pub async fn resume(&self, tenant: Tenant, resume: Resume) -> Result<(Commands, Outputs), Error> {
-        let session =
-            self.directory.send(Find(resume.session_id.clone(), tenant)).await.ok().flatten().ok_or_else(expired)?;
+        let session = self.find(Name::Session(resume.session_id.as_str().into()), tenant).await.ok_or_else(expired)?;
         session.send(Attach(Some(resume))).await.map_err(|_| expired())?
     }
 

@@ -44,7 +44,11 @@ impl From<Pcm> for Emitted {
 
 /// Resamples and encodes replies, chunk by chunk.
 #[derive(Default)]
-pub struct Encoder(Option<Stream>);
+pub struct Encoder {
+    /// A call's transport has a format of its own, whatever the client has asked for.
+    format: Option<OutputFormat>,
+    stream: Option<Stream>,
+}
 
 struct Stream {
     response_id: String,
@@ -53,14 +57,19 @@ struct Stream {
 }
 
 impl Encoder {
+    pub fn new(format: Option<OutputFormat>) -> Self {
+        Self { format, stream: None }
+    }
+
     /// Gives nothing for sound that the resampler holds back.
     pub fn encode(&mut self, emitted: Emitted) -> Option<Event> {
         let Pcm { response, samples, rate: voice_rate, format, playback, marks, latency } = match emitted {
             Emitted::Event(event) => return Some(event),
             Emitted::Pcm(pcm) => pcm,
         };
+        let format = self.format.unwrap_or(format);
         let (codec, rate) = (format.codec, format.rate.unwrap_or(voice_rate));
-        let mut stream = match self.0.take().filter(|stream| stream.response_id == response.response_id) {
+        let mut stream = match self.stream.take().filter(|stream| stream.response_id == response.response_id) {
             Some(stream) => stream,
             None => {
                 // Both rates were checked when the response opened.
@@ -75,7 +84,7 @@ impl Encoder {
         }
         let first = !stream.has_begun;
         stream.has_begun |= !converted.is_empty();
-        self.0 = samples.map(|_| stream);
+        self.stream = samples.map(|_| stream);
         (!converted.is_empty()).then(|| {
             let audio =
                 if codec == Codec::Wav { wav_bytes(&converted, rate) } else { encoding(codec).encode(&converted) };

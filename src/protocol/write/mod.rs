@@ -72,6 +72,15 @@ impl Wire {
                 "conversation.item.truncated",
                 json!({"item_id": item_id, "content_index": content_index, "audio_end_ms": audio_end_ms}),
             ),
+            Event::OutputStarted { response_id } => {
+                one("output_audio_buffer.started", json!({"response_id": response_id}))
+            }
+            Event::OutputStopped { response_id } => {
+                one("output_audio_buffer.stopped", json!({"response_id": response_id}))
+            }
+            Event::KeyPressed { key, at } => {
+                one("input_audio_buffer.dtmf_event_received", json!({"event": key, "received_at": at}))
+            }
             Event::OutputCleared { response_id } => {
                 let unnamed = if self.dialect == Dialect::Duplex { Value::Null } else { "".into() };
                 one(

@@ -45,7 +45,7 @@ impl Exchange {
     pub async fn next(&mut self) -> Result<Event, Error> {
         let output = self.outputs.next().await;
         self.watchdog.iter().for_each(Watchdog::reset);
-        let Some(Output::Event(event)) = output else {
+        let Some(Output::Event(event, _)) = output else {
             return Err(Error::new(Code::ServerFull, Full::Closed.to_string()));
         };
         match *event {

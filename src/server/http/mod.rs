@@ -1,6 +1,7 @@
 //! The plain HTTP routes. A request for a model takes a session's place in the engine, so the same limits hold for it.
 
 mod chat;
+mod client_secrets;
 mod exchange;
 mod speech;
 mod transcription;
@@ -10,51 +11,30 @@ use std::sync::Arc;
 use actix_web::http::{StatusCode, header};
 use actix_web::web::{self, Bytes};
 use actix_web::{HttpRequest, HttpResponse};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::State;
-use super::access::KeyHolder;
 use super::refusal::Refusal;
-use super::secrets::{self, Secret};
 use crate::media::{MODEL_RATE, MediaError, Spool, Upload};
 use crate::pool::{self, Priority};
-use crate::protocol::{Code, Dialect, Error, Message, NewPart, Wire};
+use crate::protocol::{Code, Dialect, Error, Message, NewPart};
 
 pub fn routes(config: &mut web::ServiceConfig) {
     config
-        .route("/v1/realtime/client_secrets", web::post().to(client_secret))
+        .route("/v1/realtime/client_secrets", web::post().to(client_secrets::create))
+        .route("/v1/realtime/sessions", web::post().to(client_secrets::create_beta))
+        .route("/v1/realtime/transcription_sessions", web::post().to(client_secrets::create_beta))
         .route("/v1/chat/completions", web::post().to(chat::complete))
         .route("/v1/audio/speech", web::post().to(speech::speak))
         .route("/v1/audio/transcriptions", web::post().to(transcription::transcribe))
         .route("/v1/audio/translations", web::post().to(transcription::translate));
 }
 
-async fn client_secret(
-    KeyHolder(tenant): KeyHolder,
-    request: HttpRequest,
-    payload: web::Payload,
-    state: web::Data<State>,
-) -> Result<HttpResponse, Refusal> {
-    let (_line, warm) = (state.take_line(tenant)?, state.warm()?);
-    let asked = read_json(&request, payload, &state, Message::secret_request).await?;
-    let secret = Secret { expires_at: secrets::now() + asked.seconds, session: asked.session };
-    let wire = Wire { dialect: Dialect::Ga, extensions: false, server: warm.facts };
-    let patch = Message::parse(&secret.session, Dialect::Ga, usize::MAX)?.secret_settings()?;
-    let (view, stamp) = warm.sessions.preview(wire.default_settings().patched(patch)).await?;
-    let value = state.access.signer(tenant).seal(&secret).ok_or_else(|| {
-        let (before, after) = (secrets::MAX_SESSION_BYTES, secrets::MAX_LENGTH);
-        let message = format!("a client secret's session may be {before} bytes long, and {after} once compressed");
-        Error::new(Code::InvalidValue, message).at("session")
-    })?;
-    let body = json!({"value": value, "expires_at": secret.expires_at, "session": wire.session(&view, &stamp)});
-    Ok(HttpResponse::Ok().insert_header((header::CACHE_CONTROL, "no-store")).json(body))
-}
-
 fn declared_length(request: &HttpRequest) -> Option<u64> {
     request.headers().get(header::CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
 }
 
-async fn read_body(request: &HttpRequest, payload: web::Payload, state: &State) -> Result<Bytes, Refusal> {
+pub(super) async fn read_body(request: &HttpRequest, payload: web::Payload, state: &State) -> Result<Bytes, Refusal> {
     let (limit, patience) = (state.config.max_message_bytes.get(), state.config.peer_timeout());
     let too_large = || Error::new(Code::Wire("event_too_large"), format!("a body may be {limit} bytes long at most"));
     if declared_length(request).is_some_and(|length| length > limit as u64) {
@@ -84,7 +64,7 @@ async fn read_json<T: Send + 'static>(
 }
 
 /// Parses a large body off the thread that other sessions' audio shares.
-async fn parse<T: Send + 'static>(
+pub(super) async fn parse<T: Send + 'static>(
     body: Bytes,
     parse: impl FnOnce(Bytes) -> Result<T, Error> + Send + 'static,
 ) -> Result<T, Error> {

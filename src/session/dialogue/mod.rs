@@ -290,6 +290,11 @@ impl Dialogue {
         &self.cx.settings
     }
 
+    /// An item's text or transcript, as far as that is known.
+    pub fn words(&self, item_id: &str) -> String {
+        self.conversation.words(item_id)
+    }
+
     pub fn stamp(&self) -> &Stamp {
         &self.cx.stamp
     }
