@@ -128,7 +128,9 @@ def voicechat(folder: Path, is_tiny: bool) -> str:
 
 def minicpm(folder: Path, is_tiny: bool, changes: Config | None = None) -> str:
     """Gives a config for `--random-weights`, with no voice."""
-    config = json.loads((ROOT / "tests/fixtures/minicpm-o" / ("config.json" if is_tiny else "full-size.json")).read_text())
+    config = json.loads(
+        (ROOT / "tests/fixtures/minicpm-o" / ("config.json" if is_tiny else "full-size.json")).read_text()
+    )
     model = folder_of(folder, "minicpm", config | {"vocab_size": max(8192, config["vocab_size"])} | (changes or {}))
     return f"{hearing(folder, True)}thinker.model = {model}\nthinker.context_tokens = 8192\ntalker.enabled = false\n"
 

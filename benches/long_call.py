@@ -47,7 +47,9 @@ def call(port: int, pid: int, window: str) -> None:
             if second / 60 in MINUTES:
                 found.append((mean(took[-SPAN:]), resident_mb(pid)[0]))
     for name, (early, late) in zip(["ms for a unit", "MB resident"], zip(*found, strict=True), strict=True):
-        print(f"{window} window, {name}: {early:.1f} at minute 10 and {late:.1f} at minute 60; ratio {late / early:.2f}")
+        print(
+            f"{window} window, {name}: {early:.1f} at minute 10 and {late:.1f} at minute 60; ratio {late / early:.2f}"
+        )
 
 
 def main() -> None:

@@ -69,7 +69,12 @@ def write_minicpm(folder):
     head[ids["<|listen|>"], SOUND], head[ids["Hello"], TONE] = 10, 3e6
     head[ids["ĠLight"], [SOUND, ONE, HAS_LIGHT]] = 1e6, -1e6, 3e5
     # After the template's last token. Each kind of input that is there is worth more than the one that it costs.
-    for word, columns in {"Nothing": [], "Bright": [HAS_LIGHT], "Tone": [HAS_TONE], "Both": [HAS_LIGHT, HAS_TONE]}.items():
+    for word, columns in {
+        "Nothing": [],
+        "Bright": [HAS_LIGHT],
+        "Tone": [HAS_TONE],
+        "Both": [HAS_LIGHT, HAS_TONE],
+    }.items():
         head[ids[word], [column["Ċ"], ONE]] = 1e6 + 40 - 10 * len(columns), -1e6
         head[ids[word], columns] = 3e5
     save_file(weights, folder / "model.safetensors")

@@ -33,6 +33,8 @@ def puppet(tmp_path_factory):
     """From the shipped config."""
     folder = write_minicpm(tmp_path_factory.mktemp("puppet") / "model")
     text = (ROOT / "configs/minicpm-o.toml").read_text().replace("openbmb/MiniCPM-o-4_5", str(folder))
+    # Its head has weights of very different sizes, which int8 would round away.
+    text = text.replace("[compute]", '[compute]\nweights = "f32"')
     text += '[hearing]\nmodel = "openai/whisper-base"\n[server]\nmax_talking = 8\n[talker]\nnoise = 0.0\n'
     (folder / "config.toml").write_text(text.replace("[session]", "[session]\nresume_grace_s = 1"))
     with serving(folder / "config.toml", "--device", "cpu") as server:
@@ -150,7 +152,9 @@ def test_force_listen_overrides_the_draw_and_ends_a_turn(native):
 def test_a_barge_in_stops_the_voice_and_the_models_turn(native, how):
     caller = native(overlap_policy="barge_in_on_speech" if how == "speech" else "listen_only")
     caller.append(np.tile(HIGH, 4))
-    caller.next("audio.delta")
+    # A cancel passes audio that waits, and a tone after it would begin another turn.
+    if not audio_of(caller.sync()):
+        caller.next("audio.delta")
     if how == "speech":
         caller.append(np.resize(turn("france", RATE), 3 * RATE) + np.tile(HIGH, 3) * (np.arange(3 * RATE) < RATE))
     else:
@@ -196,7 +200,7 @@ def test_vllm_omnis_client_sees_listens_and_speech(puppet):
         seen, config = [], create_duplex_session_config()
         async with asyncio.timeout(60), DuplexClient(puppet.url, model="minicpm", config=config) as client:
             responses, sound = client.responses(), pcm(np.concatenate([QUIET, HIGH, *[QUIET] * 4]))
-            assert await client.stream_pcm(sound, realtime=False, video_frames=[DARK] * 3 + [BRIGHT]) == 4
+            assert await client.stream_pcm(sound, realtime=False, video_frames=[DARK] * 3 + [BRIGHT] * 3) == 6
             while len([own for own in seen if own != "listen"]) < 2:
                 response = await anext(responses)
                 if response.decision != "listen":
