@@ -1,7 +1,7 @@
 //! The folder of recordings: writing them, and deleting those that are too old or too many.
 
 use std::fs::{self, File};
-use std::io::{BufWriter, Write};
+use std::io::{BufWriter, ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use hound::{SampleFormat, WavSpec, WavWriter};
 use regex_lite::Regex;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 
@@ -43,9 +44,12 @@ impl Archive {
             return Ok(None);
         }
         let usable = fs::create_dir_all(&config.folder).and_then(|()| tempfile::tempfile_in(&config.folder));
-        if let Some(cause) = usable.err().filter(|cause| cause.kind() != std::io::ErrorKind::StorageFull) {
+        let is_full = |kind| matches!(kind, ErrorKind::StorageFull | ErrorKind::QuotaExceeded);
+        if let Some(cause) = usable.err().filter(|cause| !is_full(cause.kind())) {
             return Err(cause).with_context(|| format!("recording.folder: cannot write to {}", config.folder));
         }
+        // With no handler, a write past `ulimit -f` would kill the server. The handler outlives its listener.
+        drop(signal(SignalKind::from_raw(libc::SIGXFSZ))?);
         let archive = Self(config.clone().into());
         let sweeper = archive.clone();
         std::thread::spawn(move || {
@@ -93,8 +97,13 @@ impl Archive {
             total += bytes;
             let days = changed.elapsed().unwrap_or_default().as_secs() / 86_400;
             if (1..=days).contains(&u64::from(*keep_days)) || (1..total).contains(max_total_bytes) {
-                let paths = ["wav", "jsonl"].map(|extension| stem.with_extension(extension));
-                paths.iter().filter(|path| path.exists()).try_for_each(fs::remove_file)?;
+                for path in ["wav", "jsonl"].map(|extension| stem.with_extension(extension)) {
+                    if let Some(cause) =
+                        fs::remove_file(&path).err().filter(|cause| cause.kind() != ErrorKind::NotFound)
+                    {
+                        tracing::warn!("cannot delete {}: {cause}", path.display());
+                    }
+                }
             }
         }
         Ok(())

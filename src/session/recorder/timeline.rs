@@ -7,7 +7,7 @@ use std::time::Instant;
 use serde::Serialize;
 
 use crate::media::{MODEL_RATE, Resampler};
-use crate::protocol::{Event, Modality, Part, ResponseIds, TextMark};
+use crate::protocol::{Event, Modality, Part, ResponseIds, ResponseStatus, TextMark};
 use crate::session::input::{SAMPLES_PER_MS, Unit};
 use crate::session::output::Pcm;
 
@@ -18,6 +18,8 @@ const SETTLING: u64 = 10 * SECOND;
 const JITTER: u64 = SECOND / 2;
 /// A longer time with no sound from either side is shortened to this.
 const LONGEST_GAP: u64 = 10 * SECOND;
+/// The most sound that is held, in 19 MB, for a client that asks for replies faster than they play.
+const MAX_HELD: u64 = 300 * SECOND;
 /// Words wait this long for their transcript.
 const PATIENCE: u64 = 60 * SECOND;
 
@@ -30,6 +32,8 @@ pub struct Timeline {
     written: u64,
     /// Where the caller's latest sound ends, here and in the session's input.
     heard: (u64, u64),
+    /// The latest pause in the caller's sound.
+    pause: Range<u64>,
     /// Where the detector has ended a turn that is about to be committed.
     turn_end: Option<u64>,
     turns: Vec<Turn>,
@@ -132,16 +136,35 @@ impl Timeline {
     pub fn handle_units(&mut self, units: &[Unit], now: Instant) {
         // The session may be offered a unit more than once.
         let new = Vec::from_iter(units.iter().filter(|unit| unit.span.start >= self.heard.1));
-        let samples = Vec::from_iter(new.iter().flat_map(|unit| &unit.samples[..unit.span.clone().count()]).copied());
+        let samples =
+            Vec::from_iter(new.iter().flat_map(|unit| unit.samples.iter().take(unit.span.clone().count())).copied());
         let Some(last) = new.last() else { return };
         let position = self.begin_sound(now);
         let due = position.saturating_sub(samples.len() as u64);
-        let start = if due > self.heard.0 + JITTER { due } else { self.heard.0 };
-        self.heard = (self.place(0, start, &samples).end, last.span.end);
+        if due > self.heard.0 + JITTER {
+            self.pause = self.heard.0..due;
+        }
+        self.heard = (self.place(0, self.heard.0.max(self.pause.end), &samples).end, last.span.end);
+        self.shorten_pause(self.heard.0.saturating_sub(position));
         // Sound that is sent faster than it plays takes the clock with it, so that its answer comes after it.
         if self.heard.0 > position {
             self.clock = Some((now, self.heard.0));
         }
+    }
+
+    /// Sound that catches up after a pause was only held up, by the network or a busy server, so it moves back.
+    fn shorten_pause(&mut self, by: u64) {
+        let by = by.min(self.pause.end.saturating_sub(self.pause.start.max(self.written)));
+        if by == 0 {
+            return;
+        }
+        for index in (self.pause.end - self.written) as usize..(self.heard.0 - self.written) as usize {
+            self.frames[index - by as usize][0] = std::mem::take(&mut self.frames[index][0]);
+        }
+        let edges = self.turns.iter_mut().flat_map(|turn| [&mut turn.span.start, &mut turn.span.end]);
+        edges.filter(|edge| **edge >= self.pause.end).for_each(|edge| *edge -= by);
+        self.pause.end -= by;
+        self.heard.0 -= by;
     }
 
     pub fn handle_reply(&mut self, Pcm { response, samples, rate, marks, .. }: &Pcm, now: Instant) {
@@ -172,7 +195,11 @@ impl Timeline {
         match event {
             Event::Text { response, modality: Modality::Audio, delta } => self.reply(response).text += delta,
             Event::ResponseDone(response) if response.modality == Modality::Audio => {
-                self.reply(&response.ids()).is_done = true
+                let reply = self.reply(&response.ids());
+                reply.is_done = true;
+                // Its text may have run ahead of its sound.
+                reply.is_cut |= matches!(response.status, ResponseStatus::Cancelled(_) | ResponseStatus::Failed(_));
+                self.replies.retain(|reply| !reply.is_done || !reply.spans.is_empty());
             }
             Event::ReplyCut { response: ResponseIds { item_id, .. }, audio_end_ms, .. }
             | Event::ItemTruncated { item_id, audio_end_ms, .. } => self.cut(item_id, *audio_end_ms),
@@ -206,7 +233,8 @@ impl Timeline {
     /// A second or more that has settled.
     pub fn poll_stretch(&mut self, words: impl Fn(&str) -> String, now: Instant) -> Option<Stretch> {
         self.turns.iter_mut().filter(|turn| turn.words.is_empty()).for_each(|turn| turn.words = words(&turn.item_id));
-        let end = self.position(now).saturating_sub(SETTLING).min(self.written + self.frames.len() as u64);
+        let last = self.written + self.frames.len() as u64;
+        let end = self.position(now).saturating_sub(SETTLING).clamp(last.saturating_sub(MAX_HELD), last);
         (end >= self.written + SECOND).then(|| self.take(end, false))
     }
 
@@ -255,6 +283,39 @@ mod tests {
         frames.iter().skip(8000).step_by(16_000).map(|frame| frame.map(|sample| sample > 1000)).collect()
     }
 
+    fn reply(ids: ResponseIds, seconds: usize, marks: Vec<TextMark>) -> Pcm {
+        Pcm {
+            response: ids,
+            samples: Some(vec![0.5; seconds * 24_000]),
+            rate: 24_000,
+            format: Settings::default().output_format,
+            playback: Default::default(),
+            marks,
+            latency: Default::default(),
+        }
+    }
+
+    #[test]
+    fn sound_that_was_held_up_and_catches_up_has_no_pause_in_it() {
+        let (mut timeline, start) = (Timeline::default(), Instant::now());
+        let at = |s| start + Duration::from_secs(s);
+        for (unit, arrival) in [(0, 0), (1, 3), (2, 3), (3, 3), (4, 6)] {
+            timeline.handle_units(&[second(unit)], at(arrival));
+        }
+        let (caller, quiet) = ([true, false], [false; 2]);
+        let frames = timeline.finish(|_| String::new(), at(6)).frames;
+        assert_eq!(sketch(&frames), [caller, caller, caller, caller, quiet, quiet, caller]);
+    }
+
+    #[test]
+    fn replies_that_come_faster_than_they_play_are_not_all_held() {
+        let (mut timeline, now) = (Timeline::default(), Instant::now());
+        let ids = ResponseIds { response_id: "r".into(), item_id: "i".into() };
+        timeline.handle_reply(&reply(ids, 310, Vec::new()), now);
+        assert!(timeline.poll_stretch(|_| String::new(), now).is_some());
+        assert_eq!(timeline.frames.len() as u64, MAX_HELD);
+    }
+
     #[test]
     fn a_burst_is_followed_by_its_reply_which_ends_where_it_was_cut_and_a_long_gap_is_shortened() {
         let (mut timeline, start) = (Timeline::default(), Instant::now());
@@ -264,17 +325,9 @@ mod tests {
         timeline.handle_units(&[second(1)], at(0));
         let delta = "One two three".into();
         timeline.handle_event(&Event::Text { response: ids.clone(), modality: Modality::Audio, delta }, at(1));
-        let pcm = Pcm {
-            response: ids,
-            samples: Some(vec![0.5; 4 * 24_000]),
-            rate: 24_000,
-            format: Settings::default().output_format,
-            playback: Default::default(),
-            marks: [(3, 900), (7, 1900), (13, 3900)]
-                .map(|(text_chars, audio_end_ms)| TextMark { text_chars, audio_end_ms })
-                .into(),
-            latency: Default::default(),
-        };
+        let marks =
+            [(3, 900), (7, 1900), (13, 3900)].map(|(text_chars, audio_end_ms)| TextMark { text_chars, audio_end_ms });
+        let pcm = reply(ids, 4, marks.into());
         timeline.handle_reply(&pcm, at(1));
         timeline
             .handle_event(&Event::ItemTruncated { item_id: "i".into(), content_index: 0, audio_end_ms: 2000 }, at(4));
