@@ -166,7 +166,8 @@ impl Socket {
         self.watchdog.reset();
         Ok(match message.transpose()? {
             Some(AggregatedMessage::Text(text)) => {
-                serde_json::from_str(&text).context("a message is not one of Twilio's")?
+                // The parser's own complaint may quote the instructions, which no log holds.
+                serde_json::from_str(&text).ok().context("a message is not one of Twilio's")?
             }
             Some(AggregatedMessage::Ping(bytes)) => self.writer.pong(&bytes).await.map(|()| Incoming::Other)?,
             Some(AggregatedMessage::Pong(_) | AggregatedMessage::Binary(_)) => Incoming::Other,

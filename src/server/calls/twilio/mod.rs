@@ -9,14 +9,13 @@ use actix_web::{HttpRequest, HttpResponse, web};
 
 use crate::engine::Tenant;
 use crate::server::State;
-use crate::server::http::read_body;
 use crate::server::refusal::Refusal;
 use crate::server::watchdog::Watchdog;
 pub use signature::Twilio;
 
 pub const VOICE: &str = "/v1/twilio/voice";
 pub const STREAM: &str = "/v1/twilio/stream";
-/// Twilio's largest message is the first, with its parameters.
+/// Far more than the webhook's form, or than the stream's first message with its parameters.
 const MAX_MESSAGE_BYTES: usize = 64 << 10;
 
 fn configured(twilio: Option<web::Data<Twilio>>) -> Result<web::Data<Twilio>, Refusal> {
@@ -31,8 +30,14 @@ pub async fn answer(
     state: web::Data<State>,
     twilio: Option<web::Data<Twilio>>,
 ) -> Result<HttpResponse, Refusal> {
-    let (twilio, _line) = (configured(twilio)?, state.take_line(Tenant::default())?);
-    twilio.check(&request, "https", &read_body(&request, payload, &state).await?)?;
+    let twilio = configured(twilio)?;
+    // Anybody can get this far, so the form is small and takes none of the callers' connections.
+    let reading = tokio::time::timeout(state.config.peer_timeout(), payload.to_bytes_limited(MAX_MESSAGE_BYTES));
+    let Ok(Ok(Ok(form))) = reading.await else {
+        let message = format!("the form did not arrive whole, or is over {MAX_MESSAGE_BYTES} bytes long");
+        return Err(Refusal::new(StatusCode::BAD_REQUEST, "invalid_value", &message));
+    };
+    twilio.check(&request, "https", &form)?;
     // A URL has escaped all else that XML minds.
     let url = twilio.url("wss", STREAM).replace('&', "&amp;");
     let twiml = format!(

@@ -14,9 +14,6 @@ use url::{Position, Url};
 use crate::config::{self, TWILIO_TOKEN_VARIABLE};
 use crate::server::refusal::Refusal;
 
-/// Twilio's webhook has a few dozen short fields.
-const MAX_FORM_BYTES: usize = 64 << 10;
-
 pub struct Twilio {
     mac: Hmac<Sha1>,
     public_url: Url,
@@ -42,7 +39,7 @@ impl Twilio {
 
     /// The signature is of the URL, followed by the form's names and values in order.
     pub fn check(&self, request: &HttpRequest, scheme: &str, form: &[u8]) -> Result<(), Refusal> {
-        let fields = BTreeSet::from_iter(url::form_urlencoded::parse(&form[..form.len().min(MAX_FORM_BYTES)]));
+        let fields = BTreeSet::from_iter(url::form_urlencoded::parse(form));
         let fields = String::from_iter(fields.iter().flat_map(|(name, value)| [&**name, &**value]));
         let given = request.headers().get("x-twilio-signature").and_then(|value| STANDARD.decode(value).ok());
         let (url, host) = (
