@@ -11,8 +11,9 @@ use crate::config::LogFormat;
 
 /// `RUST_LOG` overrides the filter.
 pub fn start(format: LogFormat) {
-    let wanted =
-        EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new("warn,antiphon=info,symphonia=off"));
+    // These would warn of every damaged file or datagram, and of every WebRTC caller who hangs up.
+    let usual = "warn,antiphon=info,symphonia=off,str0m=off,sctp_proto=off,dimpl=off,is=off";
+    let wanted = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(usual));
     // Libraries quote what passes through them, such as text and headers, when they are asked for detail.
     let discreet = filter_fn(|line| line.target().starts_with("antiphon") || *line.level() <= Level::WARN);
     let lines = fmt::layer().with_writer(std::io::stderr).with_target(false);

@@ -50,7 +50,14 @@ impl OutputBuffer {
                     self.handle_played(0);
                 }
             }
-            Event::OutputCleared { response_id } => self.cleared.clone_from(response_id),
+            Event::OutputCleared { response_id } => {
+                self.cleared.clone_from(response_id);
+                // The session cuts none that is over by its own clock, which a caller who connected late is behind.
+                let is_meant = |reply: &Reply| response_id.as_ref() == Some(&reply.ids.response_id);
+                if self.replies.iter().any(|reply| reply.is_done && is_meant(reply)) {
+                    self.clear(bytes_per_ms, None);
+                }
+            }
             Event::ReplyCut { response: ResponseIds { item_id, .. }, .. } | Event::ItemTruncated { item_id, .. }
                 if self.replies.iter().any(|reply| reply.ids.item_id == *item_id) =>
             {

@@ -49,7 +49,8 @@ pub async fn answer(
     let (offer, patch) = read_request(&request, read_body(&request, payload, &state).await?, &state).await?;
     let unreachable = || Error::new(Code::Engine, "the server cannot tell its own address; set webrtc.public_address");
     let address = port.address(local_address(&request)).ok_or_else(unreachable)?;
-    let credentials = IceCreds::new();
+    // Those that str0m makes could be foretold from another call's.
+    let credentials = IceCreds { ufrag: unguessable()?, pass: unguessable()? };
     let mut rtc = Rtc::builder()
         .set_ice_lite(true)
         .set_local_ice_credentials(credentials.clone())
@@ -65,12 +66,18 @@ pub async fn answer(
     let dialect = if request.path() == "/v1/realtime" { Dialect::Beta } else { handshake.call_dialect() };
     let wire = Wire { dialect, extensions: handshake.extensions, server: warm.facts };
     let settings = handshake.settings(wire.default_settings()).patched(caller.settings).patched(patch);
-    let id: Arc<str> = format!("rtc_{:032x}", fastrand::u128(..)).into();
+    let id: Arc<str> = format!("rtc_{}", unguessable()?).into();
     let session =
         warm.sessions.open_call(caller.tenant, settings, Call { id: Arc::clone(&id), format: opus::OUTPUT }).await?;
     Peer::start(rtc, port.listen(credentials.ufrag, address), session, (wire, &state.config), line)?;
     let location = (header::LOCATION, format!("/v1/realtime/calls/{id}"));
     Ok(HttpResponse::Created().content_type("application/sdp").insert_header(location).body(answer))
+}
+
+fn unguessable() -> Result<String, Error> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).map_err(|cause| Error::new(Code::Engine, format!("no random numbers: {cause}")))?;
+    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
 }
 
 fn invalid_offer(cause: impl std::fmt::Display) -> Error {

@@ -283,7 +283,11 @@ impl StreamHandler<Datagram> for Peer {
             return;
         };
         self.link.trust(source);
-        let outcome = self.rtc.handle_input(input).map_err(broken);
+        // A damaged datagram ends a handshake, but in a call it is only lost.
+        let outcome = match self.rtc.handle_input(input) {
+            Err(cause) if !self.rtc.is_connected() => Err(broken(cause)),
+            _ => Ok(()),
+        };
         self.last_heard = if self.rtc.is_connected() { now } else { self.last_heard };
         self.settle(outcome, ctx);
     }
