@@ -38,6 +38,15 @@ need_kokoro_voices() {
     rm -r target/kokoro-js
 }
 
+# OpenAI's Agents SDK, as its makers bundle it for browsers.
+need_agents_sdk() {
+    local bundle=openai-realtime-agents.umd.js
+    [ -f target/agents-realtime/$bundle ] && return
+    need npm npm
+    mkdir -p target/agents-realtime
+    (cd target/agents-realtime && tar -xzf "$(npm pack --silent @openai/agents-realtime@0.20.0)" --strip-components 3 package/dist/bundle/$bundle)
+}
+
 # A linter for Dockerfiles, with BuildKit's rules and hadolint's.
 need_tally() {
     mkdir -p target

@@ -17,6 +17,7 @@ from caller import PATIENCE, RATE, Caller, pcm
 
 CALLS = "/v1/realtime/calls"
 FRAME = RATE // 50
+HTTP = httpx.Client(trust_env=False, timeout=PATIENCE, headers={"Connection": "close"})
 
 # Left to itself it takes every interface but loopback.
 aioice.ice.get_host_addresses = lambda use_ipv4, use_ipv6: ["127.0.0.1"]
@@ -31,7 +32,11 @@ def run(coroutine):
 
 def post(server, path=CALLS, key=None, headers=None, **options):
     headers = ({"Authorization": f"Bearer {key}"} if key else {}) | (headers or {})
-    return httpx.post(server.http + path, headers=headers, trust_env=False, timeout=PATIENCE, **options)
+    return HTTP.post(server.http + path, headers=headers, **options)
+
+
+def call_id_of(response):
+    return response.headers["Location"].rpartition("/")[2]
 
 
 class Microphone(MediaStreamTrack):
@@ -79,8 +84,11 @@ class Connection:
                 for frame in resampler.resample(await track.recv()):
                     self.heard += frame.to_ndarray().tobytes()
 
-    def accept(self, answer):
+    def connect(self, answer):
         run(self.peer.setRemoteDescription(RTCSessionDescription(answer, "answer")))
+
+    def accept(self, answer):
+        self.connect(answer)
         assert self.opened.wait(PATIENCE), "the data channel did not open"
 
     def send(self, text):
@@ -107,7 +115,7 @@ class WebrtcCaller(Caller):
 
     def accept(self, response):
         assert response.status_code == 201, response.text
-        self.call_id = response.headers["Location"].rpartition("/")[2]
+        self.call_id = call_id_of(response)
         self.socket.accept(response.text)
         self.session = self.next("session.created")["session"]
         return self
