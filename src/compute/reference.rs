@@ -428,7 +428,13 @@ impl Backend for Reference {
         for (row, shift) in shifts.iter().enumerate() {
             for [from, to] in shift.moves() {
                 for layer in 0..kv.shape.layers {
-                    let mut token = kv.pages[from.0 as usize][layer][from.1].clone();
+                    // What is rotated is what the cache has kept of it.
+                    let kept = |head: &[f32]| match self.rounds_inputs {
+                        true => round_to_int16(head, step_of(head)),
+                        false => Vec::from_iter(head.iter().map(|&value| f16::from_f32(value).to_f32())),
+                    };
+                    let stored = &kv.pages[from.0 as usize][layer][from.1];
+                    let mut token = Vec::from_iter(stored.chunks(kv.shape.head_dim).flat_map(kept));
                     rotate(&mut token[..kv.shape.heads * kv.shape.head_dim], rotary.row(row));
                     kv.pages[to.0 as usize][layer][to.1] = token;
                 }

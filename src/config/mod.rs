@@ -211,7 +211,7 @@ mod tests {
             ("[server]\nMax-Sessions = 1\n", "2: server.Max-Sessions: ", "mean `max_sessions`?"),
             ("[server]\napi_key = 'sesame'\n", "2: server.api_key: ", "mean `api_keys`?"),
             ("[server]\nvoices = []\n", "2: server.voices: ", "mean `talker.voices`?"),
-            ("port = 1\n", "1: port: ", "mean `server.port`?"),
+            ("port = 1\n", "1: port: ", "mean `server.port` or `webrtc.port`?"),
             ("[sight]\nzzz = 1\n", "2: sight.zzz: ", "there are enabled, picture_tokens, gpus"),
             ("[server]\napi_keys = 'sesame'\n", "2: server.api_keys: ", "sequence"),
             ("[server]\napi_keys = [\n  sesame,\n]", "3: ", "string"),

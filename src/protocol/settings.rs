@@ -378,7 +378,7 @@ impl Settings {
                 mode: patch.window_mode.unwrap_or(old.window.mode),
                 sizes: std::array::from_fn(|index| patch.window_sizes[index].unwrap_or(old.window.sizes[index])),
             },
-            has_reference_voice: patch.has_reference_voice || old.has_reference_voice,
+            has_reference_voice: patch.has_reference_voice,
             report_settled: patch.report_settled.unwrap_or(old.report_settled),
             idle_timeout: patch.idle_timeout.unwrap_or(old.idle_timeout),
             speak_first: patch.speak_first.or(old.speak_first),

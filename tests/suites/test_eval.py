@@ -31,7 +31,23 @@ def antiphon(*arguments, fails=False, **environment):
 
 
 def film(file, seconds, *sound, picture=CAT):
-    command = ["ffmpeg", "-v", "error", "-loop", 1, "-r", 2, "-i", picture, *sound, "-t", seconds, "-s", "320x240", file]
+    command = [
+        "ffmpeg",
+        "-v",
+        "error",
+        "-loop",
+        1,
+        "-r",
+        2,
+        "-i",
+        picture,
+        *sound,
+        "-t",
+        seconds,
+        "-s",
+        "320x240",
+        file,
+    ]
     subprocess.run(list(map(str, command)), check=True)
 
 

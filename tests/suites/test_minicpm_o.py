@@ -18,6 +18,7 @@ from pictures import DAMAGED, encode, grey
 from PIL import Image
 from puppet import FIXTURES, tone
 from test_eval import Desk, antiphon, film
+from test_languages import voices
 from test_native_duplex import WEATHER, statuses
 from test_video import Chat
 from watching import metrics, wait_until_idle
@@ -38,6 +39,7 @@ def puppet(tmp_path_factory):
     text += '[hearing]\nmodel = "openai/whisper-base"\n[server]\nmax_talking = 8\n[talker]\nnoise = 0.0\n'
     (folder / "config.toml").write_text(text.replace("[session]", "[session]\nresume_grace_s = 1"))
     with serving(folder / "config.toml", "--device", "cpu") as server:
+        server.config = (folder / "config.toml").read_text()
         yield server
 
 
@@ -146,6 +148,25 @@ def test_force_listen_overrides_the_draw_and_ends_a_turn(native):
     assert (text_of(events), statuses(events)) == ("Hello there my fri", ["completed"])
     unit(caller)
     assert listens(caller.sync())[-1:] == [5]
+
+
+def test_force_listen_holds_for_a_unit_that_a_commit_cuts_short(native):
+    caller = native()
+    unit(caller, HIGH[:-100], force_listen=True)
+    caller.send("input_audio_buffer.commit")
+    assert not of_type(caller.until("response.listen"), "response.created")
+
+
+def test_a_turn_is_spoken_by_a_voice_of_its_language(puppet, native, tmp_path):
+    (tmp_path / "config.toml").write_text(
+        puppet.config.replace("[talker]\n", voices(tmp_path, mandarin="cmn", english="en-us"))
+    )
+    with serving(tmp_path / "config.toml", "--device", "cpu") as server:
+        for session, voice in [({}, "english"), ({"voice": "mandarin"}, "mandarin")]:
+            caller = native(server, **session)
+            caller.append(np.concatenate([HIGH, QUIET]))
+            done = caller.until("response.done")[-1]["response"]
+            assert voice in json.dumps(done)
 
 
 @pytest.mark.parametrize("how", ["response.cancel", "barge_in", "speech"])

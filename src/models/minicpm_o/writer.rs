@@ -165,7 +165,10 @@ impl Writer {
             return *chunk_eos;
         }
         self.unit.words.push(word);
-        self.unit.text += &self.detokenizer.push(chat, word);
+        let piece = self.detokenizer.push(chat, word);
+        // Two turns within a unit are one to the session.
+        let needs_space = self.turn == Turn::Ending && piece.starts_with(|c: char| c.is_ascii_alphanumeric());
+        self.unit.text.extend([if needs_space { " " } else { "" }, &piece]);
         if self.turn == Turn::Ending || !self.unit.text.is_empty() {
             self.turn = Turn::Speaking;
         }

@@ -135,8 +135,9 @@ impl Duplex {
     /// The caller has stopped, by a commit or by sending no more.
     pub fn handle_stop(&mut self, cx: &mut Context) {
         if self.stream.is_some() || !self.unsent.is_empty() {
+            // The rest of a unit is as its beginning was told to be.
+            (self.must_listen, self.silence_due) = (self.must_listen && !self.unsent.is_empty(), Some(cx.now + GRACE));
             self.unsent.resize(units(cx, LAST_WORDS) * unit_samples(cx), 0.0);
-            (self.must_listen, self.silence_due) = (false, Some(cx.now + GRACE));
             self.expect_turn(cx, false);
             self.send(cx);
         }

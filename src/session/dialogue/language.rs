@@ -1,7 +1,7 @@
 //! Speaking the caller's language, or else one that the reply's voice can speak.
 
 use super::context::Context;
-use crate::engine::{Completion, Role};
+use crate::engine::{Completion, Delivery, Role};
 
 /// Those that there are Piper or Kokoro voices for.
 const NAMES: &str = "ar Arabic, bg Bulgarian, ca Catalan, cs Czech, cy Welsh, da Danish, de German, el Greek, en English, \
@@ -28,4 +28,13 @@ pub fn follow_caller(cx: &Context, caller: Option<&str>, reply: &mut Completion)
     if let Some((question, name)) = question.zip(name) {
         question.text += &format!("\n\nAnswer in {name}.");
     }
+}
+
+/// A model that chooses its own language shows which by its first words. Those that do so know English and Chinese.
+pub fn follow_writing(cx: &Context, text: &str, delivery: Delivery) -> Delivery {
+    let language = Some(if text.contains(|c| ('\u{4e00}'..='\u{9fff}').contains(&c)) { "zh" } else { "en" });
+    let voices = &cx.capabilities.voices;
+    let fitting =
+        [delivery.voice].into_iter().chain(0..voices.len()).find(|at| voices[*at].language.as_deref() == language);
+    Delivery { voice: fitting.unwrap_or(delivery.voice), ..delivery }
 }

@@ -21,7 +21,7 @@ impl Relay<'_> {
     pub fn pass_on(&mut self, DuplexFrame { turn, text, sound, calls, .. }: DuplexFrame) -> Result<(), Error> {
         if turn != Turn::Listening && !self.has_voice() {
             self.open(true)?;
-            self.responses.dictate(&text, turn == Turn::Ending);
+            self.responses.dictate(self.cx, &text, turn == Turn::Ending);
             return Ok(());
         }
         if turn != Turn::Listening {

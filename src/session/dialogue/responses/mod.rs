@@ -340,8 +340,8 @@ impl Responses {
     }
 
     /// For that of one which has no voice.
-    pub fn dictate(&mut self, text: &str, is_last: bool) {
-        self.open.last_mut().into_iter().for_each(|open| open.dictate(text, is_last));
+    pub fn dictate(&mut self, cx: &Context, text: &str, is_last: bool) {
+        self.open.last_mut().into_iter().for_each(|open| open.dictate(cx, &mut self.playback, text, is_last));
     }
 
     /// Not while the talker is finishing that model's last turn, or is far behind it.

@@ -11,7 +11,7 @@ use crate::protocol::*;
 use crate::session::audio::check_rate;
 use crate::session::conversation::{Conversation, new_id};
 use crate::session::dialogue::context::Context;
-use crate::session::dialogue::language::follow_caller;
+use crate::session::dialogue::language::{follow_caller, follow_writing};
 use crate::session::dialogue::prompt::Prompt;
 use crate::session::dialogue::vision::{Frames, Vision};
 use crate::session::jobs::Owner;
@@ -260,7 +260,10 @@ impl OpenResponse {
         self.reports.push_back(report);
     }
 
-    pub fn dictate(&mut self, text: &str, is_last: bool) {
+    pub fn dictate(&mut self, cx: &Context, playback: &mut PlaybackLog, text: &str, is_last: bool) {
+        if self.script.is_none() && !self.has_named_voice {
+            self.change_voice(cx, playback, self.delivery().map(|own| follow_writing(cx, text, own)));
+        }
         self.script.get_or_insert_default().push(text, is_last);
     }
 
