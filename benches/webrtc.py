@@ -132,6 +132,7 @@ class RtcCaller(Caller):
         if not self.listens:
             self.count_packets(self.track.sender.transport.transport._connection._nominated[1].protocol)
         yield
+        await asyncio.gather(*self.late)
         await peer.close()
 
     def count_packets(self, protocol: Any) -> None:
