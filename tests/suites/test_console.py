@@ -341,13 +341,15 @@ def test_both_pages_say_that_the_server_has_gone_and_start_afresh(start_server, 
         operator = page.context.new_page()
         operator.goto(f"{server.http}/operator")
         expect(operator.get_by_role("table")).to_be_visible()
-        page.evaluate("""window.notices = [];
-            new MutationObserver(() => notices.push(notice.textContent)).observe(notice, { childList: true })""")
+        # A poll that failed first would hide why the call ended.
+        described = page.request.get(f"{server.http}/v1/models").text()
+        page.route("**/v1/models", lambda route: route.fulfill(body=described))
 
         server.process.terminate()
+        expect(page.get_by_role("alert")).to_have_text("The server was stopped, so the call has ended.")
+        page.unroute("**/v1/models")
         expect(page.get_by_role("alert")).to_have_text("The server does not answer.")
         expect(page.get_by_role("status")).to_have_text("Not connected")
-        assert page.evaluate("notices")[0] == "The server was stopped, so the call has ended."
         expect(operator.get_by_role("status")).to_have_text("The server does not answer")
         expect(operator.locator("dd, td")).to_have_count(0)
 
