@@ -162,11 +162,17 @@ def test_a_turn_is_spoken_by_a_voice_of_its_language(puppet, native, tmp_path):
         puppet.config.replace("[talker]\n", voices(tmp_path, mandarin="cmn", english="en-us"))
     )
     with serving(tmp_path / "config.toml", "--device", "cpu") as server:
-        for session, voice in [({}, "english"), ({"voice": "mandarin"}, "mandarin")]:
+
+        def say(**session):
             caller = native(server, **session)
             caller.append(np.concatenate([HIGH, QUIET]))
-            done = caller.until("response.done")[-1]["response"]
-            assert voice in json.dumps(done)
+            events = caller.until("response.done")
+            assert text_of(events) == REPLY
+            return audio_of(events)
+
+        # The first voice is the default.
+        unnamed, english, mandarin = say(), say(voice="english"), say(voice="mandarin")
+        assert len(unnamed) == len(english) != len(mandarin)
 
 
 @pytest.mark.parametrize("how", ["response.cancel", "barge_in", "speech"])
