@@ -10,6 +10,9 @@ import json
 import os
 import tempfile
 import time
+from collections.abc import Callable, Generator
+from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from statistics import mean
 
@@ -19,37 +22,47 @@ from PIL import Image
 from websockets.sync.client import connect
 
 # Two minutes span several turns of the audio cache and of the basic window.
-MINUTES, SPAN = [10, 60], 120
+SPAN = 120
 
 
-def call(port: int, pid: int, window: str) -> None:
+def call(port: int, window: str) -> Generator[float, None, None]:
+    """Gives the ms that each unit takes."""
     picture = io.BytesIO()
     Image.effect_noise((320, 240), 64).save(picture, "JPEG")
     noise = bytes(byte * (index % 2 == 0) for index, byte in enumerate(os.urandom(32_000)))
     audio, frame = (base64.b64encode(data).decode() for data in [noise, picture.getvalue()])
     unit = json.dumps({"type": "input_audio_buffer.append", "audio": audio, "video_frames": [frame]})
     session = {"modalities": ["text"], "extra_body": {"auto_response": True, "sliding_window_mode": window}}
-    took, found = [], []
     with connect(f"ws://127.0.0.1:{port}/v1/duplex", max_size=None) as socket:
         socket.send(json.dumps({"type": "session.update", "session": session}))
-        for second in range(1, 60 * MINUTES[-1] + 1):
+        while True:
             began = time.perf_counter()
             socket.send(unit)
             # Commands are answered in order, so this is answered once the unit has been.
             socket.send(json.dumps({"type": "conversation.item.retrieve", "item_id": "none", "event_id": "unit"}))
             while (event := json.loads(socket.recv(60)))["type"] != "error":
                 pass
-            took.append(1000 * (time.perf_counter() - began))
+            took = 1000 * (time.perf_counter() - began)
             if event["error"].get("event_id") != "unit":
                 raise SystemExit(event["error"]["message"])
             if "server_event_seq" in event:
                 socket.send(json.dumps({"type": "session.event_ack", "server_event_seq": event["server_event_seq"]}))
-            if second / 60 in MINUTES:
-                found.append((mean(took[-SPAN:]), resident_mb(pid)[0]))
-    for name, (early, late) in zip(["ms for a unit", "MB resident"], zip(*found, strict=True), strict=True):
-        print(
-            f"{window} window, {name}: {early:.1f} at minute 10 and {late:.1f} at minute 60; ratio {late / early:.2f}"
-        )
+            yield took
+
+
+def measure(command: Callable[[int], list[object]], window: str) -> None:
+    """The machine's speed drifts, so two servers' calls reach minutes 10 and 60 together, and take turns."""
+    with serving(command) as (port, pid), serving(command) as (other_port, _):
+        with closing(call(port, window)) as old, closing(call(other_port, window)) as young:
+            list(islice(old, 60 * 10))
+            early_mb = resident_mb(pid)[0]
+            list(islice(old, 60 * 40))
+            late_ms, early_ms = map(
+                mean, zip(*list(islice(zip(old, young, strict=True), 60 * 10))[-SPAN:], strict=True)
+            )
+            late_mb = resident_mb(pid)[0]
+    for name, early, late in [("ms for a unit", early_ms, late_ms), ("MB resident", early_mb, late_mb)]:
+        print(f"{window} window, {name}: {early:.1f} at minute 10, {late:.1f} at minute 60; ratio {late / early:.2f}")
 
 
 def main() -> None:
@@ -58,8 +71,7 @@ def main() -> None:
         (folder / "config.toml").write_text(gpu_models.minicpm(folder, True, {"query_num": 64}))
         flags: list[object] = ["--config", folder / "config.toml", "--random-weights"]
         for window in ["basic", "context"]:
-            with serving(lambda port: [SERVER, "serve", *flags, "--port", port]) as (port, pid):
-                call(port, pid, window)
+            measure(lambda port: [SERVER, "serve", *flags, "--port", port], window)
 
 
 if __name__ == "__main__":
