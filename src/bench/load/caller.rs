@@ -97,12 +97,13 @@ impl Caller<'_> {
         while Instant::now() < self.end {
             let serial = usize::from(self.number) * 3 + *asked;
             *asked += 1;
-            let spoke;
-            (spoke, *stop) = self.speak(&mut line, &questions[serial % questions.len()], interrupted.take()).await?;
+            let (spoke, begun);
+            (spoke, begun, *stop) =
+                self.speak(&mut line, &questions[serial % questions.len()], interrupted.take()).await?;
             // Evenly spread, so that a short run has its share too.
             let percent = usize::from(settings.barge_ins);
             let barges_in = (serial + 1) * percent / 100 > serial * percent / 100;
-            let answer = self.hear(&mut line, spoke, barges_in).await?;
+            let answer = self.hear(&mut line, spoke, begun, barges_in).await?;
             let Some(first_sound) = answer.player.first_sound else { bail!("the answer had no sound") };
             let open_stall =
                 answer.player.runs_dry.filter(|_| !answer.is_done).map_or(Duration::ZERO, |dry| dry.elapsed());
@@ -126,16 +127,21 @@ impl Caller<'_> {
         Ok(())
     }
 
-    /// Gives the moment that the speech ended, and how long the answer that it interrupted played on.
+    /// Gives the moment that the speech ended, the answer if it has begun already, as a full-duplex model's may have,
+    /// and how long the answer that the speech interrupted played on.
     async fn speak(
         &self,
         line: &mut Line,
         question: &[f32],
         mut interrupted: Option<Answer>,
-    ) -> Result<(Instant, Option<Duration>)> {
-        let (began, mut stop) = (line.clock(), None);
+    ) -> Result<(Instant, Answer, Option<Duration>)> {
+        let (began, mut stop, mut begun) = (line.clock(), None, Answer::default());
         for packet in question.chunks(PACKET) {
             for (event, now) in self.pass(line, packet).await? {
+                begun.follow(&event, now)?;
+                if begun.is_done || event["type"] == "input_audio_buffer.speech_started" {
+                    begun = Answer::default();
+                }
                 // Stock clients flush their player at this event.
                 if let Some(answer) = interrupted.take_if(|_| event["type"] == "input_audio_buffer.speech_started") {
                     stop = Some(answer.player.runs_dry.filter(|_| answer.is_done).unwrap_or(now).min(now) - began);
@@ -150,19 +156,14 @@ impl Caller<'_> {
             line.connection.commit_and_ask().await?;
         }
         let played_on = interrupted.map(|answer| answer.player.runs_dry.unwrap_or(spoke) - began);
-        Ok((spoke, stop.or(played_on)))
+        Ok((spoke, begun, stop.or(played_on)))
     }
 
     /// Waits for the answer, and hears it to its end or until it is time to barge in.
-    async fn hear(&self, line: &mut Line, spoke: Instant, barges_in: bool) -> Result<Answer> {
-        let mut answer = Answer::default();
+    async fn hear(&self, line: &mut Line, spoke: Instant, mut answer: Answer, barges_in: bool) -> Result<Answer> {
         loop {
             for (event, now) in self.pass(line, &[]).await? {
-                // A server that took a pause for the end starts again.
-                if event["type"] == "response.created" {
-                    answer = Answer { id: Some(event["response"]["id"].clone()), ..Answer::default() };
-                }
-                answer.note(&event, now)?;
+                answer.follow(&event, now)?;
             }
             let now = Instant::now();
             let is_heard = answer.player.first_sound.is_some_and(|first| now >= first + HEARD_FIRST);
@@ -202,6 +203,14 @@ impl Answer {
     /// Or yet to begin.
     fn is_playing(&self, now: Instant) -> bool {
         !self.is_done || self.player.runs_dry.is_some_and(|dry| dry > now)
+    }
+
+    /// Keeps to the newest response, since a server that took a pause for the end starts again.
+    fn follow(&mut self, event: &Value, now: Instant) -> Result<()> {
+        if event["type"] == "response.created" {
+            *self = Self { id: Some(event["response"]["id"].clone()), ..Self::default() };
+        }
+        self.note(event, now)
     }
 
     fn note(&mut self, event: &Value, now: Instant) -> Result<()> {
