@@ -17,6 +17,7 @@ use super::jobs::{Order, without_cancelled};
 use super::journal::Journal;
 use super::link::{Commands, FromSocket, Outlet, Output, Outputs, Render};
 use super::output::Encoder;
+use super::random::random_bytes;
 use super::recorder::Recorder;
 use super::sidebands::Sidebands;
 use super::telemetry::Telemetry;
@@ -73,7 +74,7 @@ pub struct Join(pub Render);
 pub struct HangUp;
 
 /// What becomes of the events and the sound.
-pub struct Delivery {
+pub struct Sinks {
     pub render: Option<Render>,
     pub encoder: Encoder,
     pub recorder: Option<Recorder>,
@@ -90,7 +91,7 @@ impl Session {
         dialogue: Dialogue,
         handle: SessionHandle,
         buffer: Addr<AppendBuffer>,
-        Delivery { render, encoder, recorder }: Delivery,
+        Sinks { render, encoder, recorder }: Sinks,
         compiler: Compiler,
     ) -> Self {
         Self {
@@ -297,9 +298,7 @@ impl Handler<Attach> for Session {
 
     fn handle(&mut self, Attach(resume): Attach, ctx: &mut Context<Self>) -> Self::Result {
         let replay = resume.as_ref().map(|resume| self.replay_for(resume)).transpose()?;
-        let mut secret = [0; 32];
-        getrandom::fill(&mut secret)
-            .map_err(|cause| Error::new(Code::Engine, format!("no random numbers: {cause}")))?;
+        let secret = random_bytes::<32>()?;
         let stamp = self.dialogue.stamp().clone();
         if let Some(old) = self.outlet.take() {
             old.close(self.spell(&Event::Replaced { generation: self.generation }, &stamp, None), "session_replaced");

@@ -17,6 +17,7 @@ mod journal;
 mod link;
 mod output;
 mod playback;
+mod random;
 mod recorder;
 mod recording;
 mod settings;
@@ -36,7 +37,7 @@ use actix::prelude::*;
 use crate::config;
 use crate::engine::{Applicant, Engine, Tenant};
 use crate::protocol::{Code, Error, OutputFormat, Resume, SessionView, Settings, Stamp};
-use actor::{Attach, Delivery, HangUp, Join, Session, WindDown};
+use actor::{Attach, HangUp, Join, Session, Sinks, WindDown};
 use buffer::{AppendBuffer, Intake};
 use compiler::Compiler;
 use dialogue::Dialogue;
@@ -45,6 +46,7 @@ use directory::{Directory, Enter, Find, Name};
 pub use jobs::failure;
 pub use link::{Commands, Output, Outputs, Render};
 use output::Encoder;
+pub use random::random_bytes;
 pub use recorder::Archive;
 pub use settings::{bare_code, window};
 pub use turns::{has_words, is_sentence};
@@ -129,12 +131,12 @@ impl Sessions {
         // An HTTP request is no conversation.
         let archive = self.archive.as_ref().filter(|_| !applicant.talks_at_once);
         let recorder = archive.map(|archive| archive.recorder(&id, call.as_ref().map(|call| &*call.id)));
-        let delivery = Delivery { render, encoder: Encoder::new(call.as_ref().map(|call| call.format)), recorder };
+        let sinks = Sinks { render, encoder: Encoder::new(call.as_ref().map(|call| call.format)), recorder };
         let session = Session::create(|ctx| {
             let intake = Intake::new(settings.clone(), Arc::clone(&config), Arc::clone(&capabilities), Instant::now());
             let buffer = AppendBuffer::new(intake, ctx.address().recipient()).start();
             let dialogue = Dialogue::new(Arc::clone(&id), settings, Arc::clone(&config), capabilities, Instant::now());
-            Session::new(config, dialogue, handle, buffer, delivery, self.compiler.clone())
+            Session::new(config, dialogue, handle, buffer, sinks, self.compiler.clone())
         });
         self.directory.do_send(Enter(
             call.map_or(Name::Session(id), |call| Name::Call(call.id)),

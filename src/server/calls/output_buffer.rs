@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 
 use crate::protocol::{AudioDelta, Command, Event, ResponseIds, ResponseStatus};
 
-#[derive(Default)]
 pub struct OutputBuffer {
+    /// Of the transport's format.
+    bytes_per_ms: usize,
     /// Those that are not yet heard to their end, in the order that they play.
     replies: VecDeque<Reply>,
     /// The latest that the session has itself called cleared.
@@ -30,8 +31,11 @@ pub enum Action {
 }
 
 impl OutputBuffer {
-    /// `bytes_per_ms` is of the transport's format.
-    pub fn handle_event(&mut self, event: &Event, bytes_per_ms: usize) {
+    pub fn new(bytes_per_ms: usize) -> Self {
+        Self { bytes_per_ms, replies: VecDeque::new(), cleared: None, actions: VecDeque::new() }
+    }
+
+    pub fn handle_event(&mut self, event: &Event) {
         match event {
             Event::Audio(AudioDelta { response, audio, .. }) => {
                 if self.replies.back().is_none_or(|reply| reply.ids != *response) {
@@ -55,13 +59,13 @@ impl OutputBuffer {
                 // The session cuts none that is over by its own clock, which a caller who connected late is behind.
                 let is_meant = |reply: &Reply| response_id.as_ref() == Some(&reply.ids.response_id);
                 if self.replies.iter().any(|reply| reply.is_done && is_meant(reply)) {
-                    self.clear(bytes_per_ms, None);
+                    self.clear(None);
                 }
             }
             Event::ReplyCut { response: ResponseIds { item_id, .. }, .. } | Event::ItemTruncated { item_id, .. }
                 if self.replies.iter().any(|reply| reply.ids.item_id == *item_id) =>
             {
-                self.clear(bytes_per_ms, matches!(event, Event::ItemTruncated { .. }).then_some(item_id));
+                self.clear(matches!(event, Event::ItemTruncated { .. }).then_some(item_id));
             }
             _ => {}
         }
@@ -92,14 +96,14 @@ impl OutputBuffer {
     }
 
     /// A telephone can only drop all that it holds. The item that the client has `truncated` is left as it said.
-    fn clear(&mut self, bytes_per_ms: usize, truncated: Option<&String>) {
+    fn clear(&mut self, truncated: Option<&String>) {
         self.actions.push_back(Action::Clear);
         for Reply { ids: ResponseIds { response_id, item_id }, played, .. } in self.replies.drain(..) {
             if self.cleared.as_ref() != Some(&response_id) {
                 self.actions.push_back(Action::Announce(Event::OutputCleared { response_id: Some(response_id) }));
             }
             if truncated != Some(&item_id) {
-                let audio_end_ms = (played / bytes_per_ms) as u64;
+                let audio_end_ms = (played / self.bytes_per_ms) as u64;
                 self.actions.push_back(Action::Send(Command::TruncateItem { item_id, content_index: 0, audio_end_ms }));
             }
         }

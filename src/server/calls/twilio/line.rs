@@ -121,7 +121,7 @@ async fn converse(socket: &mut Socket, sessions: &Sessions, greeting: &str) -> R
     let mut line = Line {
         stream_sid,
         commands,
-        output: OutputBuffer::default(),
+        output: OutputBuffer::new(BYTES_PER_MS),
         marks: VecDeque::new(),
         mark_count: 0,
         sent_bytes: 0,
@@ -138,7 +138,7 @@ async fn converse(socket: &mut Socket, sessions: &Sessions, greeting: &str) -> R
             },
             output = outputs.next() => {
                 let Some(Output::Event(event, _)) = output else { return Ok(()) };
-                line.output.handle_event(&event, BYTES_PER_MS);
+                line.output.handle_event(&event);
                 match &*event {
                     Event::Audio(delta) => line.play(delta, socket).await?,
                     // No client is there to be told. Its message may quote the conversation.

@@ -27,7 +27,8 @@ use crate::server::handshake::Handshake;
 use crate::server::http::{parse, read_body};
 use crate::server::refusal::Refusal;
 use crate::server::watchdog::local_address;
-use crate::session::Call;
+use crate::session::{Call, random_bytes};
+use crate::text::hex;
 use peer::{MAX_EVENT_BYTES, Peer};
 pub use port::Port;
 
@@ -50,7 +51,8 @@ pub async fn answer(
     let unreachable = || Error::new(Code::Engine, "the server cannot tell its own address; set webrtc.public_address");
     let address = port.address(local_address(&request)).ok_or_else(unreachable)?;
     // Those that str0m makes could be foretold from another call's.
-    let credentials = IceCreds { ufrag: unguessable()?, pass: unguessable()? };
+    let random_token = || random_bytes::<16>().map(|bytes| hex(&bytes));
+    let credentials = IceCreds { ufrag: random_token()?, pass: random_token()? };
     let mut rtc = Rtc::builder()
         .set_ice_lite(true)
         .set_local_ice_credentials(credentials.clone())
@@ -66,18 +68,12 @@ pub async fn answer(
     let dialect = if request.path() == "/v1/realtime" { Dialect::Beta } else { handshake.call_dialect() };
     let wire = Wire { dialect, extensions: handshake.extensions, server: warm.facts };
     let settings = handshake.settings(wire.default_settings()).patched(caller.settings).patched(patch);
-    let id: Arc<str> = format!("rtc_{}", unguessable()?).into();
+    let id: Arc<str> = format!("rtc_{}", random_token()?).into();
     let session =
         warm.sessions.open_call(caller.tenant, settings, Call { id: Arc::clone(&id), format: opus::OUTPUT }).await?;
     Peer::start(rtc, port.listen(credentials.ufrag, address), session, (wire, &state.config), line)?;
     let location = (header::LOCATION, format!("/v1/realtime/calls/{id}"));
     Ok(HttpResponse::Created().content_type("application/sdp").insert_header(location).body(answer))
-}
-
-fn unguessable() -> Result<String, Error> {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).map_err(|cause| Error::new(Code::Engine, format!("no random numbers: {cause}")))?;
-    Ok(format!("{:032x}", u128::from_le_bytes(bytes)))
 }
 
 fn invalid_offer(cause: impl std::fmt::Display) -> Error {

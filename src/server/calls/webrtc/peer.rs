@@ -125,7 +125,7 @@ impl Peer {
                 track: None,
                 decoder,
                 player,
-                output: OutputBuffer::default(),
+                output: OutputBuffer::new(BYTES_PER_MS),
                 events: EventChannel { wire, stamp: Stamp::default(), id: None, unsent: VecDeque::new(), bytes: 0 },
                 commands,
                 inbox,
@@ -297,7 +297,7 @@ impl StreamHandler<Output> for Peer {
     fn handle(&mut self, output: Output, ctx: &mut Context<Self>) {
         let Output::Event(event, stamp) = output else { return self.hang_up(ctx) };
         self.events.stamp = stamp;
-        self.output.handle_event(&event, BYTES_PER_MS);
+        self.output.handle_event(&event);
         let outcome = match &*event {
             Event::Audio(_) if self.player.waiting_ms() > MAX_UNPLAYED_MS => {
                 Err(Error::new(Code::OutputBackpressure, "more than 20 minutes of speech were waiting to be played"))
