@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+use super::file::decode_audio;
 use super::video::{AS_JPEG, split_jpegs};
-use super::{Encoding, MODEL_RATE, MediaError, Picture, ffmpeg, resample};
+use super::{MODEL_RATE, MediaError, Picture, ffmpeg, resample};
 
 const ENTRIES: &str = "format=start_time,duration:stream=index,codec_type,start_time,duration,sample_rate\
     :stream_disposition=attached_pic:frame=stream_index,best_effort_timestamp_time,nb_samples";
@@ -108,10 +109,9 @@ impl Clip {
         };
         let (stream, own_rate) = (format!("0:{index}"), rate.to_string());
         let longest = Self::LONGEST.to_string();
-        let options =
-            ["-t", &longest, "-map", &stream, "-ac", "1", "-rematrix_maxval", "1", "-ar", &own_rate, "-f", "f32le"];
-        let decoded = ffmpeg::convert(&self.path, &options).map_err(|cause| failed(&self.path, cause))?;
-        let (decoded, mut placed) = (Encoding::F32.decode(&decoded)?, Vec::new());
+        let options = [&["-t", &longest, "-map", &stream, "-ar", &own_rate], &ffmpeg::AS_WAV[..]].concat();
+        let wav = ffmpeg::convert(&self.path, &options).map_err(|cause| failed(&self.path, cause))?;
+        let (decoded, mut placed) = (decode_audio(wav, *rate)?, Vec::new());
         let mut rest = &decoded[..];
         for &(start, length) in runs.iter().take_while(|(start, _)| *start < Self::LONGEST) {
             let run;

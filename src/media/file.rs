@@ -1,35 +1,31 @@
-//! Audio files. The format is recognised by content, never by name.
+//! Whole audio files, read and written.
 
-use std::io::Cursor;
+use std::io::{Cursor, Read};
 use std::path::Path;
 
+use super::MediaError;
 use super::decoder::Decoder;
-use super::ffmpeg::{self, FfmpegError};
-use super::{Encoding, MediaError};
+use super::ffmpeg::{FfmpegError, Pipe};
 
-/// Reads a recording as mono samples at `rate`. What [`Decoder`] cannot read, such as Opus, goes through ffmpeg
-/// if that is installed.
+/// Reads a recording as mono samples at `rate`.
 pub fn read_audio(path: &Path, rate: u32) -> Result<Vec<f32>, MediaError> {
     let failed = |cause: String| MediaError::File { path: path.to_owned(), cause };
     let bytes = std::fs::read(path).map_err(|error| failed(error.to_string()))?;
     if bytes.is_empty() {
         return Err(failed("the file is empty".into()));
     }
-    let options = ["-vn", "-ac", "1", "-rematrix_maxval", "1", "-ar", &rate.to_string(), "-f", "f32le"];
-    decode_audio(bytes, rate).or_else(|error| match ffmpeg::convert(path, &options) {
-        Ok(samples) => Encoding::F32.decode(&samples).map_err(|_| failed(error.to_string())),
-        Err(FfmpegError::Failed(_)) => Err(failed(error.to_string())),
-        Err(FfmpegError::Missing) => Err(failed(format!("{error}; install ffmpeg to read more formats"))),
-    })
+    decode_audio(bytes, rate).map_err(|error| failed(error.to_string()))
 }
 
 /// Mono 16-bit PCM as a file with this ffmpeg codec and container.
-pub fn compress(pcm: &[u8], rate: u32, codec: &str, container: &str) -> Result<Vec<u8>, FfmpegError> {
-    ffmpeg::pipe(pcm, &["-f", "s16le", "-ac", "1", "-ar", &rate.to_string()], &["-c:a", codec, "-f", container])
+pub fn compress(pcm: Vec<u8>, rate: u32, codec: &str, container: &str) -> Result<Vec<u8>, FfmpegError> {
+    let mut file = Vec::new();
+    Pipe::compress(Cursor::new(pcm), rate, &["-c:a", codec, "-f", container])?.read_to_end(&mut file)?;
+    Ok(file)
 }
 
-fn decode_audio(file: Vec<u8>, rate: u32) -> Result<Vec<f32>, MediaError> {
-    let (mut decoder, mut samples) = (Decoder::open(Cursor::new(file), rate, true)?, Vec::new());
+pub(super) fn decode_audio(file: Vec<u8>, rate: u32) -> Result<Vec<f32>, MediaError> {
+    let (mut decoder, mut samples) = (Decoder::open(&file.into(), rate)?, Vec::new());
     while decoder.read(&mut samples)? {}
     Ok(samples)
 }
@@ -80,7 +76,6 @@ mod tests {
             let status = ffmpeg.args(["-ar", rate, "-c:a", codec, "-f", container]).arg(&file).status();
             assert!(status.expect("this test needs ffmpeg").success());
 
-            assert_eq!(decode_audio(std::fs::read(&file).unwrap(), 16_000).is_ok(), codec != "libopus", "{codec}");
             let samples = read_audio(&file, 16_000).unwrap();
             assert!((7_900..8_800).contains(&samples.len()), "{codec}: {} samples", samples.len());
             let middle = &samples[2_000..6_000];

@@ -1,12 +1,15 @@
 //! Pictures, and audio as bytes, files and features. Samples are mono `f32`, with full scale at ±1.
 
 mod clip;
+mod container;
 mod decoder;
+mod downmix;
 mod echo;
 mod encoding;
 mod ffmpeg;
 mod file;
 mod framing;
+mod headers;
 mod mel;
 pub mod picture;
 mod resample;
@@ -20,7 +23,7 @@ use std::path::PathBuf;
 pub use clip::Clip;
 pub use echo::Echo;
 pub use encoding::Encoding;
-pub use ffmpeg::FfmpegError;
+pub use ffmpeg::{FfmpegError, Pipe};
 pub use file::{compress, read_audio, wav_bytes};
 pub use framing::{Framing, Pixels};
 pub use mel::Mel;

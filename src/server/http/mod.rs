@@ -81,8 +81,7 @@ async fn convert<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -
 /// An audio file, as a part of a message, and its length in seconds. It may be `max_seconds` long.
 async fn recording(file: Bytes, max_seconds: u32) -> Result<(NewPart, f64), Error> {
     let decode = move || {
-        let file = Spool::new(usize::MAX).append(&file).map_err(|cause| MediaError::Decode(cause.to_string()))?;
-        let mut upload = Upload::open(&file, MODEL_RATE, max_seconds)?;
+        let mut upload = Upload::open(&Spool::from(Vec::from(file)), MODEL_RATE, max_seconds)?;
         let count = upload.peek(usize::MAX)?.len();
         Ok(Arc::<[f32]>::from_iter(upload.take(count)))
     };

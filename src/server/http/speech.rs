@@ -1,8 +1,8 @@
 //! `POST /v1/audio/speech`
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::io::{self, ErrorKind, Read, Write};
-use std::process::{self, Stdio};
+use std::io::{self, Read};
 
 use actix_web::web::{self, Bytes};
 use actix_web::{HttpRequest, HttpResponse};
@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 
 use super::exchange::Exchange;
 use super::{convert, data, event_stream, read_json};
-use crate::media::{Encoding, FfmpegError, compress, wav_bytes};
+use crate::media::{Encoding, FfmpegError, Pipe, compress, wav_bytes};
 use crate::protocol::{Code, Command, Error, Event, Message, Speech, SpeechFormat, Usage};
 use crate::server::State;
 use crate::server::access::KeyHolder;
@@ -67,7 +67,7 @@ pub async fn speak(
 fn whole_file(pcm: &[u8], format: Option<SpeechFormat>) -> Result<(&'static str, Vec<u8>), Error> {
     let wav = || ("audio/wav", wav_bytes(&Encoding::Pcm16.decode(pcm).unwrap_or_default(), RATE));
     let Some(compression) = Compression::of(format.unwrap_or(SpeechFormat::Mp3)) else { return Ok(wav()) };
-    match compress(pcm, RATE, compression.codec, compression.container) {
+    match compress(pcm.into(), RATE, compression.codec, compression.container) {
         Ok(file) => Ok((compression.content_type, file)),
         Err(FfmpegError::Missing) if format.is_none() => Ok(wav()),
         Err(cause) => Err(compression.failure(&cause)),
@@ -179,48 +179,37 @@ struct Encoder {
     output: mpsc::Receiver<Result<Vec<u8>, FfmpegError>>,
 }
 
+struct Feed {
+    pcm: mpsc::Receiver<Vec<u8>>,
+    unread: VecDeque<u8>,
+}
+
+impl Read for Feed {
+    fn read(&mut self, bytes: &mut [u8]) -> io::Result<usize> {
+        while self.unread.is_empty()
+            && let Some(pcm) = self.pcm.blocking_recv()
+        {
+            self.unread = pcm.into();
+        }
+        self.unread.read(bytes)
+    }
+}
+
 impl Encoder {
     fn start(compression: Compression) -> Result<Self, Error> {
-        let failed = |cause: io::Error| match cause.kind() {
-            ErrorKind::NotFound => FfmpegError::Missing,
-            _ => FfmpegError::Failed(cause.to_string()),
-        };
+        let Compression { codec, container, .. } = compression;
         let ((input, pcm), (pieces, output)) = (mpsc::channel(1), mpsc::channel(1));
-        let work = move || {
-            if let Err(cause) = Self::run(compression, pcm, |piece| pieces.blocking_send(Ok(piece)).is_ok()) {
-                pieces.blocking_send(Err(failed(cause))).ok();
-            }
-        };
-        let started = std::thread::Builder::new().name("ffmpeg-output".into()).spawn(work);
-        started.map_err(|cause| compression.failure(&failed(cause)))?;
-        Ok(Self { compression, input: Some(input), output })
-    }
-
-    fn run(
-        Compression { codec, container, .. }: Compression,
-        mut pcm: mpsc::Receiver<Vec<u8>>,
-        deliver: impl Fn(Vec<u8>) -> bool,
-    ) -> io::Result<()> {
-        // By default it would read seconds of sound before it began, and fill each of Ogg's pages with a second.
-        let arguments = format!(
-            "-v fatal -probesize 32 -f s16le -ac 1 -ar {RATE} -i pipe:0 \
-            -c:a {codec} -f {container} -flush_packets 1 -page_duration 20000 pipe:1"
-        );
-        let mut command = process::Command::new("ffmpeg");
-        command.args(arguments.split(' ')).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = command.spawn()?;
-        let mut feeding = Ok(());
-        if let (Some(mut stdin), Some(mut stdout)) = (child.stdin.take(), child.stdout.take()) {
-            let feed = move || std::iter::from_fn(|| pcm.blocking_recv()).try_for_each(|pcm| stdin.write_all(&pcm));
-            feeding = std::thread::Builder::new().name("ffmpeg-input".into()).spawn(feed).map(drop);
+        // By default it would fill each of Ogg's pages with a second of sound.
+        let options = ["-c:a", codec, "-f", container, "-flush_packets", "1", "-page_duration", "20000"];
+        let failed = |cause: io::Error| compression.failure(&cause.into());
+        let mut file = Pipe::compress(Feed { pcm, unread: VecDeque::new() }, RATE, &options).map_err(failed)?;
+        let deliver = move || {
             let mut buffer = [0; 16 << 10];
-            while let Ok(count @ 1..) = stdout.read(&mut buffer)
-                && deliver(buffer[..count].to_vec())
-            {}
-        }
-        let process::Output { status, stderr, .. } = child.wait_with_output()?;
-        let complaint = String::from_utf8_lossy(&stderr).lines().last().map_or(status.to_string(), Into::into);
-        if status.success() { feeding } else { Err(io::Error::other(complaint)) }
+            let next = || file.read(&mut buffer).map(|count| (count > 0).then(|| buffer[..count].to_vec())).transpose();
+            std::iter::from_fn(next).try_for_each(|piece| pieces.blocking_send(piece.map_err(Into::into)).ok())
+        };
+        std::thread::Builder::new().name("ffmpeg-output".into()).spawn(deliver).map_err(failed)?;
+        Ok(Self { compression, input: Some(input), output })
     }
 
     async fn next(&mut self, sound: &mut Sound) -> Result<Option<Vec<u8>>, Error> {
