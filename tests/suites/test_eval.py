@@ -293,6 +293,35 @@ def test_bad_rows_clips_and_servers_are_named_and_cost_no_finished_result(desk):
     assert "not installed" in desk.generate(NOWHERE, "--overwrite", "--ids", 1, fails=True, PATH="")
 
 
+def test_reminder_times_are_read_as_written_or_refused_by_row_and_cell(desk):
+    cells = [{"reminder1": "1.5s", "reminder2": "0:20"}, {"reminder1": 2, "reminder2": "1,5"}, {"reminder3": 2}]
+    desk.rows(*({"id": number} | row for number, row in enumerate(cells, start=1)))
+    for number in [1, 2, 3]:
+        desk.store(f"PR_event_reminder/{number}.json", [{"sentence": "Now.", "start": 2}])
+    with http_server(lambda *_: completion('{"success_score": 1}')) as judge:
+        output = desk.evaluate(judge, fails=True)
+    assert 'row 2 (id 2): its reminder2 "1,5"' in output and "row 3 (id 3): its reminder3" in output
+    [file] = desk.scores.glob("PR_event_reminder/*.json")
+    events = read(file)["pr"]["events"]
+    assert [(event["start_time"], event["success_score"]) for event in events] == [(1.5, 1), (20, 0)]
+
+
+@pytest.mark.parametrize("form", ["binary", "large_binary", "struct"])
+def test_media_are_taken_out_of_a_binary_column(desk, form):
+    media = {"video": (desk.folder / "clip.mp4").read_bytes(), "audio": (desk.folder / "question.wav").read_bytes()}
+    if form == "struct":
+        columns = {name: [{"bytes": file, "path": None}] for name, file in media.items()}
+    else:
+        columns = {name: pyarrow.array([file], form) for name, file in media.items()}
+    desk.dataset = desk.folder / "RTD_OCR.parquet"
+    pyarrow.parquet.write_table(pyarrow.table({"id": [b"first"], **columns}), desk.dataset)
+    with duplex_server([COMMITTED, {"type": "antiphon.input.settled"}]) as (url, received):
+        desk.generate(url, "--pace", "as-fast-as-possible")
+    [append] = of_type(received, "append")
+    assert set(np.frombuffer(base64.b64decode(append["audio"]), "<i2")) == {8192} and append["video_frames"]
+    assert (desk.responses / "RTD_OCR/.media/first.mp4").read_bytes() == media["video"]
+
+
 def test_a_data_set_comes_from_the_hub(dumplings, desk):
     [file], commit = dumplings.glob("data/*"), "a" * 40
 

@@ -2,6 +2,7 @@
 
 mod row;
 mod sources;
+mod time;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -113,7 +114,7 @@ impl DataSet {
                     for (media, ending) in [(&mut sample.video, ""), (&mut sample.question_audio, "_question")] {
                         let Some(Media::Embedded { column, extension }) = media else { continue };
                         let path = folder.media(&format!("{ending}.{extension}"));
-                        let bytes = sources::embedded(row, column).unwrap_or_default();
+                        let Some(bytes) = sources::embedded(row, column) else { continue };
                         match if std::fs::read(&path).is_ok_and(|old| old == bytes) {
                             Ok(())
                         } else {
@@ -142,6 +143,7 @@ pub fn file<'a>(media: &'a Option<Media>, what: &str) -> Result<&'a Path> {
         Some(Media::File(path)) if path.is_file() => Ok(path),
         Some(Media::File(path)) => Err(anyhow!("its {what} {} is not a file", path.display())),
         Some(Media::Embedded { .. }) => Err(anyhow!("its {what} could not be taken out of the data set")),
+        Some(Media::Unreadable { column }) => Err(anyhow!("its {column} is neither a path nor a file's bytes")),
         None => Err(anyhow!("the row has no {what}")),
     }
 }

@@ -7,7 +7,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
+use super::time::seconds;
+use crate::media::Clip;
 use crate::text::hex;
+
+const REMINDERS: [[&str; 2]; 2] = [["reminder1", "reminder_1"], ["reminder2", "reminder_2"]];
 
 #[derive(Clone, Debug)]
 pub struct Sample {
@@ -40,16 +44,78 @@ pub enum Media {
         column: &'static str,
         extension: String,
     },
+    /// This is an error only where the file is needed.
+    Unreadable {
+        column: &'static str,
+    },
 }
 
 fn field<'a>(row: &'a Value, names: &[&'static str]) -> Option<(&'static str, &'a Value)> {
     names.iter().map(|name| (*name, &row[name])).find(|(_, value)| !value.is_null())
 }
 
+fn is_blank(value: &Value) -> bool {
+    match value {
+        Value::String(text) => text.trim().is_empty(),
+        Value::Array(list) => list.is_empty(),
+        Value::Object(fields) => fields.values().all(is_blank),
+        other => other.is_null(),
+    }
+}
+
+fn filled<'a>(row: &'a Value, names: &[&'static str]) -> Option<(&'static str, &'a Value)> {
+    names.iter().map(|name| (*name, &row[name])).find(|(_, value)| !is_blank(value))
+}
+
 fn text(row: &Value, names: &[&'static str]) -> Option<String> {
     // A data frame with a gap in a column of whole numbers writes them all with a point.
     let written = |value: &Value| value.to_string().trim_end_matches(".0").into();
     field(row, names).map(|(_, value)| value.as_str().map_or_else(|| written(value), String::from))
+}
+
+/// Text for the judge.
+fn prose(row: &Value, names: &[&'static str]) -> Result<Option<String>> {
+    match field(row, names) {
+        Some((name, value)) if value["bytes"] == true => bail!("its {name} is binary, and not UTF-8 text"),
+        _ => Ok(text(row, names)),
+    }
+}
+
+fn media(row: &Value, names: &[&'static str], root: &Path, usual_extension: &str) -> Option<Media> {
+    let (column, value) = filled(row, names)?;
+    let path = value.as_str().or(value["path"].as_str());
+    if is_blank(&value["bytes"]) {
+        return Some(path.map_or(Media::Unreadable { column }, |path| Media::File(root.join(path))));
+    }
+    let extension = path.and_then(|path| Path::new(path).extension()?.to_str());
+    let extension = extension.filter(|own| own.len() <= 8 && own.bytes().all(|byte| byte.is_ascii_alphanumeric()));
+    Some(Media::Embedded { column, extension: extension.unwrap_or(usual_extension).into() })
+}
+
+/// In seconds. `None` only for a blank cell.
+fn time(row: &Value, names: &[&'static str], longest: f64) -> Result<Option<f64>> {
+    let Some((name, cell)) = filled(row, names) else { return Ok(None) };
+    let value = filled(cell, &["start", "time"]).map_or(cell, |(_, time)| time);
+    let Some(time) = value.as_f64().filter(|time| *time >= 0.0).or_else(|| seconds(value.as_str()?)) else {
+        bail!("its {name} {:.60} is not one time, such as 1.5, \"1.5s\" or \"0:20\"", cell.to_string());
+    };
+    ensure!(time <= longest, "its {name} is at {time} s, and a clip may last {longest} s");
+    Ok(Some(time))
+}
+
+/// A sample with fewer times is easier to pass, so none may be lost if it is scored by them.
+fn reminders(row: &Value, task: Option<Task>) -> Result<Vec<f64>> {
+    let times = REMINDERS.iter().filter_map(|names| time(row, names, Clip::LONGEST).transpose());
+    if matches!(task, None | Some(Task::Correction)) {
+        return Ok(times.flatten().collect());
+    }
+    for (name, cell) in row.as_object().into_iter().flatten() {
+        let stem = name.trim_end_matches(|letter: char| letter.is_ascii_digit() || "_- ".contains(letter));
+        let is_reminder = ["reminder", "reminders"].iter().any(|own| own.eq_ignore_ascii_case(stem));
+        let is_lost = is_reminder && !REMINDERS.as_flattened().contains(&name.as_str()) && !is_blank(cell);
+        ensure!(!is_lost, "its {name:.60} would not be scored; times go in reminder1 and reminder2");
+    }
+    times.collect()
 }
 
 pub fn number(value: &Value) -> Option<f64> {
@@ -74,38 +140,21 @@ impl Sample {
             ensure!(is_name, "its {name} {part:.60?} cannot be the name of a file in the output folder");
         }
         ensure!(!id.ends_with(".meta") && !id.ends_with("_summary"), "its id would be taken for another kind of file");
-        let media = |names, default: &str| {
-            let (column, value) = field(row, names)?;
-            let path = value.as_str().or(value["path"].as_str());
-            if value["bytes"].is_null() {
-                return path.map(|path| Media::File(media_root.join(path)));
-            }
-            let extension = path.and_then(|path| Path::new(path).extension()?.to_str());
-            let extension =
-                extension.filter(|own| own.len() <= 8 && own.bytes().all(|byte| byte.is_ascii_alphanumeric()));
-            Some(Media::Embedded { column, extension: extension.unwrap_or(default).into() })
-        };
-        let time = |names: &[&'static str]| {
-            let (_, value) = field(row, names)?;
-            number(field(value, &["start", "time"]).map_or(value, |(_, time)| time))
-        };
         let task = task(row, split)?;
         // A correction's second answer is not its truth, even if there is no first.
-        let second = text(row, &["answer2"]).filter(|_| task != Some(Task::Correction));
-        let mut answers = Vec::from_iter(text(row, &["answer1", "answer", "ground_answer"]).into_iter().chain(second));
+        let second = prose(row, &["answer2"])?.filter(|_| task != Some(Task::Correction));
+        let mut answers =
+            Vec::from_iter(prose(row, &["answer1", "answer", "ground_answer"])?.into_iter().chain(second));
         answers.retain(|answer| !answer.trim().is_empty());
         answers.dedup();
         Ok(Self {
             task,
-            question_text: text(row, &["question_text", "question", "instruction"]).unwrap_or_default(),
-            question_audio: media(&["question_audio", "audio", "question_wav"], "wav"),
-            video: media(&["video", "video_path", "video_file"], "mp4"),
+            question_text: prose(row, &["question_text", "question", "instruction"])?.unwrap_or_default(),
+            question_audio: media(row, &["question_audio", "audio", "question_wav"], media_root, "wav"),
+            video: media(row, &["video", "video_path", "video_file"], media_root, "mp4"),
             answers,
-            reminders: [time(&["reminder1", "reminder_1"]), time(&["reminder2", "reminder_2"])]
-                .into_iter()
-                .flatten()
-                .collect(),
-            duration: time(&["video_duration", "duration"]).filter(|duration| *duration > 0.0),
+            reminders: reminders(row, task)?,
+            duration: time(row, &["video_duration", "duration"], f64::MAX)?.filter(|duration| *duration > 0.0),
             split: split.into(),
             id,
         })
@@ -169,7 +218,7 @@ mod tests {
     fn fields_go_by_their_aliases_and_the_first_that_is_not_null_wins() {
         let row = json!({
             "id": null, "uid": 7.0, "instruction": "Watch.", "audio": {"bytes": true, "path": "../q.flac"},
-            "video_path": "v.mp4", "answer": "A", "answer2": "A", "reminder_1": {"time": "2.5"}, "reminder2": "soon",
+            "video_path": "v.mp4", "answer": "A", "answer2": "A", "reminder_1": {"time": "2.5"}, "reminder2": " ",
             "duration": 0,
         });
         let sample = read(row, "pr_Post_Event_reminder").unwrap();
@@ -177,6 +226,38 @@ mod tests {
         assert_eq!((sample.reminders, sample.answers), (vec![2.5], vec!["A".to_owned()]));
         assert_eq!(sample.video, Some(Media::File("root/v.mp4".into())));
         assert_eq!(sample.question_audio, Some(Media::Embedded { column: "audio", extension: "flac".into() }));
+    }
+
+    #[test]
+    fn times_are_read_as_people_write_them() {
+        let row = json!({
+            "id": 1, "reminder1": "", "reminder_1": "1.5s", "reminder2": {"start": "0:20", "end": 22}, "reminder3": null,
+            "reminder_type": "sound", "duration": "1:00",
+        });
+        let sample = read(row, "PR_event_reminder").unwrap();
+        assert_eq!((sample.reminders, sample.duration), (vec![1.5, 20.0], Some(60.0)));
+    }
+
+    #[test]
+    fn a_cell_that_cannot_be_read_is_refused_by_name() {
+        let times = json!(["1,5", "soon", "inf", -1, 5e9, true, [1, 5], {"end": 3}, {"start": "x"}, {"bytes": true}]);
+        let others = [
+            ("reminder3", json!(4)),
+            ("Reminders", json!([4])),
+            ("duration", json!("long")),
+            ("question", json!({"bytes": true})),
+            ("answer2", json!({"bytes": true})),
+        ];
+        for (name, cell) in times.as_array().unwrap().iter().map(|time| ("reminder2", time.clone())).chain(others) {
+            let error = read(json!({"id": 1, "reminder1": 2, name: cell}), "PR_event_reminder").unwrap_err();
+            assert!(error.to_string().starts_with(&format!("its {name} ")), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_cell_that_may_not_be_needed_does_not_cost_its_row() {
+        let sample = read(json!({"id": 1, "reminder1": "none", "audio": [0.5]}), "PR_correction").unwrap();
+        assert_eq!((sample.reminders, sample.question_audio), (vec![], Some(Media::Unreadable { column: "audio" })));
     }
 
     #[test]

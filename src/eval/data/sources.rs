@@ -12,6 +12,9 @@ use serde_json::{Value, json};
 use crate::models::hub::Checkpoint;
 use crate::text::read_text;
 
+/// A longer binary cell is not taken for text.
+const MAX_TEXT_BYTES: usize = 64 << 10;
+
 pub struct Source {
     pub path: PathBuf,
     /// For rows that name none.
@@ -73,7 +76,7 @@ impl Source {
         manifest_rows(&read_text(&self.path)?, has_extension(&self.path, "jsonl"))
     }
 
-    /// Goes through a Parquet file's rows, with only one in memory, for as long as `visit` says true.
+    /// Goes through a Parquet file's rows, with one page of each column in memory, for as long as `visit` says true.
     pub fn visit(&self, mut visit: impl FnMut(&Row) -> Result<bool>) -> Result<()> {
         let read = || {
             let reader = SerializedFileReader::new(File::open(&self.path)?)?;
@@ -105,16 +108,56 @@ pub fn manifest_rows(text: &str, is_lines: bool) -> Result<Vec<Result<Value>>> {
 }
 
 fn outline(row: &Row) -> Value {
-    let value = |field: &Field| match field {
-        Field::Bytes(_) => json!(true),
-        Field::Group(inner) => outline(inner),
-        other => other.to_json_value(),
-    };
-    Value::Object(row.get_column_iter().map(|(name, field)| (name.clone(), value(field))).collect())
+    Value::Object(row.get_column_iter().map(|(name, field)| (name.clone(), cell(field))).collect())
 }
 
+/// A file's bytes become `{"bytes": true}`.
+fn cell(field: &Field) -> Value {
+    match field {
+        // Some writers do not mark their strings as text.
+        Field::Bytes(bytes) => match (bytes.len() <= MAX_TEXT_BYTES).then(|| bytes.as_utf8()) {
+            Some(Ok(text)) if !text.contains('\0') => text.into(),
+            _ => json!({"bytes": true}),
+        },
+        Field::Group(inner) => outline(inner),
+        Field::ListInternal(list) => list.elements().iter().map(cell).collect(),
+        // As JSON these would be null, as is the NaN that marks a data frame's gap.
+        Field::Float(number) if number.is_infinite() => number.to_string().into(),
+        Field::Double(number) if number.is_infinite() => number.to_string().into(),
+        other => other.to_json_value(),
+    }
+}
+
+/// The bytes in a binary column, or in a struct's `bytes`.
 pub fn embedded<'a>(row: &'a Row, column: &str) -> Option<&'a [u8]> {
-    let find = |row: &'a Row, name: &str| row.get_column_iter().find(|(own, _)| *own == name).map(|(_, field)| field);
-    let Field::Group(media) = find(row, column)? else { return None };
-    if let Field::Bytes(bytes) = find(media, "bytes")? { Some(bytes.data()) } else { None }
+    match row.get_column_iter().find(|(name, _)| *name == column)?.1 {
+        Field::Bytes(bytes) => Some(bytes.data()),
+        Field::Group(media) => embedded(media, "bytes"),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_binary_cell_is_a_file_unless_it_holds_text() {
+        let (file, bytes) = (b"RIFF\0\0\0\0WAVE", |bytes: &[u8]| Field::Bytes(bytes.to_vec().into()));
+        let row = Row::new(vec![
+            ("plain".into(), bytes(file)),
+            ("struct".into(), Field::Group(Row::new(vec![("bytes".into(), bytes(file))]))),
+            ("text".into(), bytes(b"clip.mp4")),
+            ("gap".into(), Field::Double(f64::NAN)),
+            ("endless".into(), Field::Double(f64::INFINITY)),
+        ]);
+        let left = json!({"bytes": true});
+        let expected =
+            json!({"plain": left, "struct": {"bytes": left}, "text": "clip.mp4", "gap": null, "endless": "inf"});
+        assert_eq!(outline(&row), expected);
+        assert_eq!(
+            ["plain", "struct", "gap"].map(|column| embedded(&row, column)),
+            [Some(&file[..]), Some(file), None]
+        );
+    }
 }
