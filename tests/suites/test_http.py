@@ -234,8 +234,9 @@ def test_a_chat_sees_and_hears(client):
         return client.chat.completions.create(model="m", messages=[user(*content)]).choices[0].message.content.lower()
 
     assert "cat" in answer("What animal is this?", image(encode(CAT)))
-    assert "coffee" in answer(image(encode(COFFEE)), "What is in the cup?")
-    spoken = {"data": base64.b64encode(converted("-i", FRANCE, "-f", "mp3")).decode(), "format": "mp3"}
+    wrapped = "DATA:IMAGE/JPEG;BASE64," + base64.encodebytes(base64.b64decode(encode(COFFEE))).decode()
+    assert "coffee" in answer({"type": "image_url", "image_url": {"url": wrapped}}, "What is in the cup?")
+    spoken = {"data": base64.encodebytes(converted("-i", FRANCE, "-f", "mp3")).decode(), "format": "mp3"}
     assert "paris" in answer({"type": "input_audio", "input_audio": spoken})
 
 

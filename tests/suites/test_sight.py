@@ -3,6 +3,7 @@
 import base64
 import re
 import time
+from urllib.parse import quote
 
 import pytest
 from caller import ROOT, audio_of, of_type, pcm, silence, text_of, transcribe, turn, words
@@ -73,6 +74,18 @@ def test_a_word_is_read_from_a_rotated_file_of_an_unusual_kind(call, mode, kind)
     caller = call(session=WRITTEN)
     show(caller, encode(picture.convert(mode).rotate(90, expand=True), kind, exif=exif, progressive=True))
     assert "london" in words(text_of(caller.ask("What word is written here?")))
+
+
+def test_a_data_url_may_be_wrapped_escaped_unpadded_or_in_upper_case(call):
+    caller, data = call(session=MANUAL | WRITTEN), encode(CAT)
+    lines = re.findall(".{1,76}", data)
+    for body in ["\n".join(lines), "\r\n".join(lines), " ".join(lines), quote(data, safe=""), data.rstrip("=")]:
+        part = {"type": "input_image", "image_url": f"DATA:IMAGE/JPEG;BASE64,{body}"}
+        caller.write("", item={"id": "cat", "content": [part]})
+        assert caller.next("item.done")["item"]["content"] == [{"type": "input_image"}]
+        caller.send("conversation.item.delete", item_id="cat")
+    film(caller, "\n".join(lines))
+    assert "cat" in words(text_of(caller.ask("What animal is this?")))
 
 
 def test_bad_pictures_are_refused_by_cause_and_the_session_goes_on(call):

@@ -1,15 +1,10 @@
 //! Typed access to a client's JSON, with errors that name the field.
 
-use base64::Engine;
-use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
+use data_url::forgiving_base64::{InvalidBase64, decode_to_vec};
 use serde_json::Value;
 
 use crate::protocol::{Code, Dialect, Error};
 
-pub const BASE64: GeneralPurpose = GeneralPurpose::new(
-    &base64::alphabet::STANDARD,
-    GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
-);
 const MAX_ID_BYTES: usize = 512;
 
 #[derive(Clone)]
@@ -126,13 +121,21 @@ impl<'a> Fields<'a> {
 
     pub fn base64(&self, keys: &[&str]) -> Read<Vec<u8>> {
         let decode = |text: &str| {
-            BASE64.decode(text).map_err(|cause| {
+            decode_base64(text).map_err(|cause| {
                 let path = self.path_to(keys[0]);
                 Error::new(Code::BadAudio, format!("{path} is not valid base64: {cause}")).at(path)
             })
         };
         self.text(keys)?.map(decode).transpose()
     }
+}
+
+/// It may be wrapped in lines, and may lack its padding.
+pub fn decode_base64(text: &str) -> Result<Vec<u8>, InvalidBase64> {
+    let mut bytes = decode_to_vec(text.as_bytes())?;
+    // The bounds on waiting input count only the length.
+    bytes.shrink_to_fit();
+    Ok(bytes)
 }
 
 /// Errors quote what the client sent, but never much of it.

@@ -6,7 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::Value;
 
-use super::fields::{BASE64, shorten};
+use super::fields::{decode_base64, shorten};
 use crate::media::Picture;
 use crate::protocol::*;
 
@@ -24,7 +24,7 @@ pub fn config(message: &Value) -> Result<SettingsPatch, Error> {
 
 /// `None` for a message that is ignored.
 pub fn command(message: &Value) -> Result<Option<Command>, Error> {
-    let audio = |key: &str| message[key].as_str().and_then(|data| BASE64.decode(data).ok()).unwrap_or_default();
+    let audio = |key: &str| message[key].as_str().and_then(|data| decode_base64(data).ok()).unwrap_or_default();
     Ok(Some(match message["type"].as_str() {
         Some("video.frame") if message["data"].is_null() || message["data"] == "" => return Ok(None),
         Some("video.frame") => Command::Frame(frame(message)?.into()),
