@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{Codec, Conduct, HistoryPolicy, Settings, SettingsPatch, TurnDetection};
+use super::{Change, Codec, Conduct, HistoryPolicy, OutputFormat, Settings, SettingsPatch, TurnDetection};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
@@ -81,7 +81,7 @@ impl Wire {
             Dialect::Duplex => SettingsPatch {
                 input_rate: Some(16_000),
                 output_rate: Some(None),
-                turn_detection: Some(None),
+                turn_detection: Change::Replace(None),
                 history: Some(HistoryPolicy::PlaybackClock),
                 unit_ms: Some(self.server.unit_ms),
                 conduct: Some(Conduct {
@@ -95,9 +95,9 @@ impl Wire {
             },
             Dialect::VideoChat => SettingsPatch {
                 input_rate: Some(16_000),
-                output_codec: Some(Codec::Wav),
+                output_format: Change::Replace(OutputFormat { codec: Codec::Wav, rate: Some(24_000) }),
                 // Turns are found only so that they can be transcribed before the query comes.
-                turn_detection: Some(Some(TurnDetection {
+                turn_detection: Change::Replace(Some(TurnDetection {
                     create_response: false,
                     interrupt_response: false,
                     ..TurnDetection::default()

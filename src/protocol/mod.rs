@@ -13,6 +13,6 @@ pub use command::*;
 pub use dialect::*;
 pub use error::*;
 pub use event::*;
-pub use read::{Completion, Message, Reading, Speech, SpeechFormat};
+pub use read::{Change, Completion, Message, Reading, Speech, SpeechFormat};
 pub use settings::*;
 pub use video_chat::*;

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use serde_json::{Map, Value};
 
-use super::VideoChat;
+use super::read::merge_fields;
+use super::{Change, Dialect, VideoChat};
 use crate::functions::{Tool, ToolChoice, Tools};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -294,9 +295,10 @@ pub struct SettingsPatch {
     pub mode: Option<Mode>,
     pub instructions: Option<Option<String>>,
     pub modality: Option<Modality>,
-    pub input_codec: Option<Codec>,
+    pub input_format: Change<InputFormat>,
+    pub output_format: Change<OutputFormat>,
+    /// These two override the formats' own rates.
     pub input_rate: Option<u32>,
-    pub output_codec: Option<Codec>,
     pub output_rate: Option<Option<u32>>,
     pub voice: Option<Option<String>>,
     pub speed: Option<f32>,
@@ -304,8 +306,8 @@ pub struct SettingsPatch {
     pub max_tokens: Option<Option<usize>>,
     pub tools: ToolsPatch,
     pub result_timeout: Option<Option<Duration>>,
-    pub turn_detection: Option<Option<TurnDetection>>,
-    pub transcription: Option<Option<Transcription>>,
+    pub turn_detection: Change<Option<TurnDetection>>,
+    pub transcription: Change<Option<Transcription>>,
     pub overlap_policy: Option<OverlapPolicy>,
     pub short_ack_ms: Option<u32>,
     pub silence_rms: Option<f32>,
@@ -320,7 +322,7 @@ pub struct SettingsPatch {
     pub speak_first: Option<bool>,
     pub chat: Option<VideoChat>,
     pub conduct: Option<Conduct>,
-    /// Merged by key.
+    /// Merged at every depth.
     pub echo: Map<String, Value>,
 }
 
@@ -340,20 +342,24 @@ impl Settings {
     pub fn patched(&self, patch: SettingsPatch) -> Self {
         let old = self.clone();
         let mut echo = old.echo;
-        echo.extend(patch.echo);
+        merge_fields(&mut echo, patch.echo);
+        let input_format = patch.input_format.applied_to(old.input_format);
+        let output_format = patch.output_format.applied_to(old.output_format);
+        // In the duplex dialect, an update of the detector implies an overlap policy.
+        let implies_policy = matches!(patch.turn_detection, Change::Merge(_, Dialect::Duplex));
+        let turn_detection = patch.turn_detection.applied_to(old.turn_detection);
+        let policy = match turn_detection {
+            _ if !implies_policy => old.overlap.policy,
+            Some(TurnDetection { interrupt_response: true, .. }) => OverlapPolicy::BargeInOnSpeech,
+            _ => OverlapPolicy::ListenOnly,
+        };
         Self {
             model: patch.model.or(old.model),
             mode: patch.mode.unwrap_or(old.mode),
             instructions: patch.instructions.unwrap_or(old.instructions),
             modality: patch.modality.unwrap_or(old.modality),
-            input_format: InputFormat {
-                codec: patch.input_codec.unwrap_or(old.input_format.codec),
-                rate: patch.input_rate.unwrap_or(old.input_format.rate),
-            },
-            output_format: OutputFormat {
-                codec: patch.output_codec.unwrap_or(old.output_format.codec),
-                rate: patch.output_rate.unwrap_or(old.output_format.rate),
-            },
+            input_format: InputFormat { rate: patch.input_rate.unwrap_or(input_format.rate), ..input_format },
+            output_format: OutputFormat { rate: patch.output_rate.unwrap_or(output_format.rate), ..output_format },
             voice: patch.voice.unwrap_or(old.voice),
             speed: patch.speed.unwrap_or(old.speed),
             temperature: patch.temperature.unwrap_or(old.temperature),
@@ -364,10 +370,10 @@ impl Settings {
                 one_at_a_time: patch.tools.one_at_a_time.unwrap_or(old.tools.one_at_a_time),
             },
             result_timeout: patch.result_timeout.unwrap_or(old.result_timeout),
-            turn_detection: patch.turn_detection.unwrap_or(old.turn_detection),
-            transcription: patch.transcription.unwrap_or(old.transcription),
+            turn_detection,
+            transcription: patch.transcription.applied_to(old.transcription),
             overlap: Overlap {
-                policy: patch.overlap_policy.unwrap_or(old.overlap.policy),
+                policy: patch.overlap_policy.unwrap_or(policy),
                 short_ack_ms: patch.short_ack_ms.unwrap_or(old.overlap.short_ack_ms),
                 silence_rms: patch.silence_rms.unwrap_or(old.overlap.silence_rms),
             },

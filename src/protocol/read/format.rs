@@ -1,7 +1,8 @@
 //! Audio formats, in every dialect's spelling.
 
 use super::fields::{Fields, shorten};
-use crate::protocol::{Code, Codec, Dialect, Error, OutputFormat};
+use super::nested::Nested;
+use crate::protocol::{Code, Codec, Dialect, Error, InputFormat, OutputFormat};
 
 const NAMES: [(Codec, &[&str]); 5] = [
     (Codec::Pcm16, &["pcm16", "pcm", "pcm_s16le", "s16le"]),
@@ -10,6 +11,8 @@ const NAMES: [(Codec, &[&str]); 5] = [
     (Codec::Alaw, &["pcma", "g711_alaw", "g711-alaw", "alaw"]),
     (Codec::Wav, &["wav"]),
 ];
+
+pub const OUTPUT_KEYS: [&str; 3] = ["output_audio_format", "response_format", "audio.output.format"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
@@ -41,7 +44,7 @@ pub fn format(fields: &Fields, keys: &[&str], direction: Direction) -> Result<(O
 }
 
 /// The rate of a format that names none. `None` leaves it to the session or the voice.
-pub fn implied_rate(codec: Codec, dialect: Dialect) -> Option<u32> {
+fn implied_rate(codec: Codec, dialect: Dialect) -> Option<u32> {
     match (codec, dialect) {
         (Codec::Ulaw | Codec::Alaw, _) => Some(8000),
         (_, Dialect::Ga | Dialect::Beta | Dialect::VideoChat) => Some(24_000),
@@ -49,10 +52,23 @@ pub fn implied_rate(codec: Codec, dialect: Dialect) -> Option<u32> {
     }
 }
 
+impl Nested for InputFormat {
+    fn read(parent: &Fields, keys: &[&str]) -> Result<Option<Self>, Error> {
+        let (codec, rate) = format(parent, keys, Direction::In)?;
+        Ok(codec.map(|codec| Self { codec, rate: rate.or(implied_rate(codec, parent.dialect)).unwrap_or(16_000) }))
+    }
+}
+
+impl Nested for OutputFormat {
+    fn read(parent: &Fields, keys: &[&str]) -> Result<Option<Self>, Error> {
+        let (codec, rate) = format(parent, keys, Direction::Out)?;
+        Ok(codec.map(|codec| Self { codec, rate: rate.or(implied_rate(codec, parent.dialect)) }))
+    }
+}
+
 /// The codec if one is named, and the rate if that or a rate is.
 pub fn output(fields: &Fields) -> Result<(Option<OutputFormat>, Option<u32>), Error> {
-    let keys = ["output_audio_format", "response_format", "audio.output.format"];
-    let (codec, rate) = format(fields, &keys, Direction::Out)?;
+    let (codec, rate) = format(fields, &OUTPUT_KEYS, Direction::Out)?;
     // vLLM-Omni's client sends its PCM rate whatever the codec, and G.711 is wanted at the telephone's.
     let is_g711 = matches!(codec, Some(Codec::Ulaw | Codec::Alaw));
     let rate = rate.or(fields.small_count(&["audio.output.sample_rate_hz"])?.filter(|_| !is_g711));

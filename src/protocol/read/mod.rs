@@ -5,6 +5,7 @@ mod format;
 mod http;
 mod item;
 mod json;
+mod nested;
 mod picture;
 mod session;
 mod tools;
@@ -16,6 +17,7 @@ use super::*;
 use fields::{Fields, shorten};
 use format::Direction;
 pub use http::{Completion, Speech, SpeechFormat};
+pub use nested::{Change, merge_fields};
 
 /// A client's message that is at least a JSON object.
 pub struct Message(Value);

@@ -5,16 +5,17 @@ use std::time::Duration;
 use serde_json::{Map, Value};
 
 use super::fields::Fields;
-use super::format::{self, Direction};
 use super::item::input_item;
-use super::tools;
+use super::nested::Nested;
+use super::{format, tools};
 use crate::protocol::*;
 
 const MAX_METADATA_BYTES: usize = 16 << 10;
 /// For a transcription's keywords, and for its languages.
 const MAX_HINTS: usize = 256;
 const MAX_HINT_BYTES: usize = 128;
-/// These are kept as they came, to be sent back.
+const DETECTION_KEYS: [&str; 2] = ["audio.input.turn_detection", "turn_detection"];
+/// These are kept only to be sent back.
 const ECHOED: [&str; 8] = [
     "metadata",
     "include",
@@ -30,26 +31,22 @@ pub fn patch(session: &Fields) -> Result<SettingsPatch, Error> {
     for nested in ["audio", "audio.input", "audio.output"] {
         session.object(&[nested])?;
     }
-    let (input_codec, input_rate) =
-        format::format(session, &["input_audio_format", "audio.input.format"], Direction::In)?;
     let rate_keys = ["sample_rate_hz", "sample_rate", "audio.input.sample_rate_hz", "audio.input.sample_rate"];
-    let implied_rate = input_codec.map(|codec| format::implied_rate(codec, session.dialect).unwrap_or(16_000));
-    let (output, output_rate) = format::output(session)?;
     let mut patch = SettingsPatch {
         model: session.id(&["model"])?,
         instructions: session.nullable(&["instructions"], Fields::string)?,
         modality: modality(session)?,
-        input_codec,
-        input_rate: session.small_count(&rate_keys)?.or(input_rate).or(implied_rate),
-        output_codec: output.map(|format| format.codec),
-        output_rate: output.map(|format| format.rate).or(output_rate.map(Some)),
+        input_format: Change::read(session, &["input_audio_format", "audio.input.format"])?,
+        output_format: Change::read(session, &format::OUTPUT_KEYS)?,
+        input_rate: session.small_count(&rate_keys)?,
+        output_rate: format::output(session)?.1.map(Some),
         voice: voice(session)?.map(Some),
         speed: session.number(&["speed", "audio.output.speed"])?,
         temperature: session.nullable(&["temperature"], Fields::number)?,
         max_tokens: max_tokens(session)?,
         tools: tools::patch(session)?,
-        turn_detection: session.nullable(&["audio.input.turn_detection", "turn_detection"], turn_detection)?,
-        transcription: session.nullable(&["audio.input.transcription", "input_audio_transcription"], transcription)?,
+        turn_detection: Change::read(session, &DETECTION_KEYS)?,
+        transcription: Change::read(session, &["audio.input.transcription", "input_audio_transcription"])?,
         speak_first: session.flag(&["speak_first", "extra_body.speak_first"])?,
         echo: echo(session),
         ..SettingsPatch::default()
@@ -69,14 +66,17 @@ fn read_duplex_keys(session: &Fields, patch: &mut SettingsPatch) -> Result<(), E
     let count = |key| session.small_count(&either(key).each_ref().map(String::as_str));
     let policies = [("listen_only", OverlapPolicy::ListenOnly), ("barge_in_on_speech", OverlapPolicy::BargeInOnSpeech)];
     let stated = session.choice(&["overlap_policy"], &policies)?;
-    let implied = patch.turn_detection.map(|detection| policies[usize::from(detection.is_some())].1);
-    if (stated, implied) == (Some(OverlapPolicy::ListenOnly), Some(OverlapPolicy::BargeInOnSpeech)) {
-        let message = "turn detection interrupts replies, which overlap_policy listen_only contradicts";
-        return Err(Error::new(Code::UnsupportedTurnDetection, message).at("session.overlap_policy"));
-    }
-    patch.overlap_policy = session.choice(&["extra_body.overlap_policy"], &policies)?.or(stated).or(implied);
-    if let Some(Some(detection)) = &mut patch.turn_detection {
-        detection.interrupt_response = patch.overlap_policy == Some(OverlapPolicy::BargeInOnSpeech);
+    patch.overlap_policy = session.choice(&["extra_body.overlap_policy"], &policies)?.or(stated);
+    if let Change::Merge(Value::Object(detection), _) = &mut patch.turn_detection {
+        if let Some(sent) = session.find(&DETECTION_KEYS).filter(|sent| sent.value["interrupt_response"] == false) {
+            let message = "in this dialect turn detection always interrupts; set turn_detection to null to listen only";
+            return Err(Error::new(Code::UnsupportedTurnDetection, message).at(sent.path));
+        } else if stated == Some(OverlapPolicy::ListenOnly) {
+            let message = "turn detection interrupts replies, which overlap_policy listen_only contradicts";
+            return Err(Error::new(Code::UnsupportedTurnDetection, message).at("session.overlap_policy"));
+        } else if let Some(policy) = patch.overlap_policy {
+            detection.insert("interrupt_response".into(), (policy == OverlapPolicy::BargeInOnSpeech).into());
+        }
     }
     patch.mode =
         session.flag(&["extra_body.auto_response"])?.map(|native| if native { Mode::Native } else { Mode::Turns });
@@ -150,45 +150,45 @@ fn max_tokens(fields: &Fields) -> Result<Option<Option<usize>>, Error> {
     }
 }
 
-fn turn_detection(session: &Fields, keys: &[&str]) -> Result<Option<TurnDetection>, Error> {
-    let Some(fields) = session.object(keys)? else { return Ok(None) };
-    let read = || {
-        let usual = TurnDetection::default();
-        let is_semantic = fields.choice(&["type"], &[("server_vad", false), ("semantic_vad", true)])?.unwrap_or(false);
-        let eagerness = fields.choice(&["eagerness"], &Eagerness::NAMES)?.unwrap_or(Eagerness::Auto);
-        Ok(TurnDetection {
-            semantic: is_semantic.then_some(eagerness),
-            threshold: fields.number(&["threshold"])?.unwrap_or(usual.threshold),
-            prefix_padding_ms: fields.small_count(&["prefix_padding_ms"])?.unwrap_or(usual.prefix_padding_ms),
-            silence_ms: fields.small_count(&["silence_duration_ms"])?.unwrap_or(usual.silence_ms),
-            min_speech_ms: fields.small_count(&["min_speech_duration_ms"])?.unwrap_or(usual.min_speech_ms),
-            create_response: fields.flag(&["create_response"])?.unwrap_or(true),
-            interrupt_response: fields.flag(&["interrupt_response"])?.unwrap_or(true),
-            idle_timeout_ms: fields.small_count(&["idle_timeout_ms"])?.filter(|&ms| ms > 0),
-        })
-    };
-    let detection = read().map_err(|error: Error| Error { code: Code::UnsupportedTurnDetection, ..error })?;
-    if session.dialect == Dialect::Duplex && !detection.interrupt_response {
-        let message = "in this dialect turn detection always interrupts; set turn_detection to null to listen only";
-        return Err(Error::new(Code::UnsupportedTurnDetection, message).at(fields.path));
+impl Nested for TurnDetection {
+    fn read(session: &Fields, keys: &[&str]) -> Result<Option<Self>, Error> {
+        let Some(fields) = session.object(keys)? else { return Ok(None) };
+        let read = || {
+            let usual = Self::default();
+            let is_semantic =
+                fields.choice(&["type"], &[("server_vad", false), ("semantic_vad", true)])?.unwrap_or(false);
+            let eagerness = fields.choice(&["eagerness"], &Eagerness::NAMES)?.unwrap_or(Eagerness::Auto);
+            Ok(Self {
+                semantic: is_semantic.then_some(eagerness),
+                threshold: fields.number(&["threshold"])?.unwrap_or(usual.threshold),
+                prefix_padding_ms: fields.small_count(&["prefix_padding_ms"])?.unwrap_or(usual.prefix_padding_ms),
+                silence_ms: fields.small_count(&["silence_duration_ms"])?.unwrap_or(usual.silence_ms),
+                min_speech_ms: fields.small_count(&["min_speech_duration_ms"])?.unwrap_or(usual.min_speech_ms),
+                create_response: fields.flag(&["create_response"])?.unwrap_or(true),
+                interrupt_response: fields.flag(&["interrupt_response"])?.unwrap_or(true),
+                idle_timeout_ms: fields.small_count(&["idle_timeout_ms"])?.filter(|&ms| ms > 0),
+            })
+        };
+        read().map(Some).map_err(|error: Error| Error { code: Code::UnsupportedTurnDetection, ..error })
     }
-    Ok(Some(detection))
 }
 
-fn transcription(session: &Fields, keys: &[&str]) -> Result<Option<Transcription>, Error> {
-    let Some(fields) = session.object(keys)? else { return Ok(None) };
-    let prompt = fields.string(&["prompt"])?;
-    if prompt.as_ref().is_some_and(|prompt| prompt.len() > MAX_METADATA_BYTES) {
-        return Err(Error::new(Code::InvalidValue, "a transcription prompt may be 16 KiB long").at(fields.path));
+impl Nested for Transcription {
+    fn read(session: &Fields, keys: &[&str]) -> Result<Option<Self>, Error> {
+        let Some(fields) = session.object(keys)? else { return Ok(None) };
+        let prompt = fields.string(&["prompt"])?;
+        if prompt.as_ref().is_some_and(|prompt| prompt.len() > MAX_METADATA_BYTES) {
+            return Err(Error::new(Code::InvalidValue, "a transcription prompt may be 16 KiB long").at(fields.path));
+        }
+        Ok(Some(Self {
+            model: fields.id(&["model"])?,
+            language: fields.id(&["language"])?,
+            languages: hints(&fields, "languages")?,
+            prompt,
+            keywords: hints(&fields, "keywords")?,
+            delay: fields.choice(&["delay"], &Delay::NAMES)?,
+        }))
     }
-    Ok(Some(Transcription {
-        model: fields.id(&["model"])?,
-        language: fields.id(&["language"])?,
-        languages: hints(&fields, "languages")?,
-        prompt,
-        keywords: hints(&fields, "keywords")?,
-        delay: fields.choice(&["delay"], &Delay::NAMES)?,
-    }))
 }
 
 fn hints(transcription: &Fields, key: &str) -> Result<Vec<String>, Error> {

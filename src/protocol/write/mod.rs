@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::text::{merged, without_nulls};
+pub use session::Written;
 
 impl Wire {
     /// An event as any number of messages. If a number is given, they carry it and the ones after it.

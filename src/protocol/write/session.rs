@@ -11,13 +11,12 @@ impl Wire {
         let settings = &view.settings;
         let mut echo = settings.echo.clone();
         let noise_reduction = echo.remove("noise_reduction");
-        let InputFormat { codec, rate } = settings.input_format;
-        let (input, output) = (OutputFormat { codec, rate: Some(rate) }, settings.output_format);
-        let transcription = settings.transcription.as_ref().map(transcription);
+        let (InputFormat { codec, rate }, output) = (settings.input_format, settings.output_format);
+        let transcription = settings.transcription.written();
         let detection = settings.turn_detection.map(turn_detection);
         let model = settings.model.as_ref().unwrap_or(&self.server.model);
         let nested_input = json!({
-            "format": format_object(input),
+            "format": settings.input_format.written(),
             "transcription": transcription,
             "noise_reduction": noise_reduction,
             "turn_detection": detection,
@@ -163,34 +162,72 @@ impl Wire {
     }
 }
 
-fn transcription(Transcription { model, language, languages, prompt, keywords, delay }: &Transcription) -> Value {
-    let [languages, keywords] = [languages, keywords].map(|list| Some(list).filter(|list| !list.is_empty()));
-    without_nulls(json!({
-        "model": model,
-        "language": language,
-        "languages": languages,
-        "prompt": prompt,
-        "keywords": keywords,
-        "delay": Delay::NAMES.iter().find(|(_, own)| *delay == Some(*own)).map(|(name, _)| name),
-    }))
+/// A setting as an object with all of its fields.
+pub trait Written {
+    fn written(&self) -> Value;
 }
 
+impl<T: Written> Written for Option<T> {
+    fn written(&self) -> Value {
+        self.as_ref().map_or(Value::Null, T::written)
+    }
+}
+
+impl Written for InputFormat {
+    fn written(&self) -> Value {
+        format_object(OutputFormat { codec: self.codec, rate: Some(self.rate) })
+    }
+}
+
+impl Written for OutputFormat {
+    fn written(&self) -> Value {
+        format_object(*self)
+    }
+}
+
+impl Written for Transcription {
+    fn written(&self) -> Value {
+        let Self { model, language, languages, prompt, keywords, delay } = self;
+        let [languages, keywords] = [languages, keywords].map(|list| Some(list).filter(|list| !list.is_empty()));
+        without_nulls(json!({
+            "model": model,
+            "language": language,
+            "languages": languages,
+            "prompt": prompt,
+            "keywords": keywords,
+            "delay": Delay::NAMES.iter().find(|(_, own)| *delay == Some(*own)).map(|(name, _)| name),
+        }))
+    }
+}
+
+impl Written for TurnDetection {
+    fn written(&self) -> Value {
+        let kind = match Eagerness::NAMES.iter().find(|(_, eagerness)| self.semantic == Some(*eagerness)) {
+            Some((eagerness, _)) => json!({"type": "semantic_vad", "eagerness": eagerness}),
+            None => json!({"type": "server_vad"}),
+        };
+        let fields = json!({
+            "threshold": decimal(self.threshold),
+            "prefix_padding_ms": self.prefix_padding_ms,
+            "silence_duration_ms": self.silence_ms,
+            "min_speech_duration_ms": self.min_speech_ms,
+            "idle_timeout_ms": self.idle_timeout_ms,
+            "create_response": self.create_response,
+            "interrupt_response": self.interrupt_response,
+        });
+        merged(kind, fields)
+    }
+}
+
+/// With only the fields that OpenAI's type for it has.
 fn turn_detection(detection: TurnDetection) -> Value {
-    let own = match Eagerness::NAMES.iter().find(|(_, eagerness)| detection.semantic == Some(*eagerness)) {
-        Some((eagerness, _)) => json!({"type": "semantic_vad", "eagerness": eagerness}),
-        None => json!({
-            "type": "server_vad",
-            "threshold": decimal(detection.threshold),
-            "prefix_padding_ms": detection.prefix_padding_ms,
-            "silence_duration_ms": detection.silence_ms,
-            "min_speech_duration_ms": detection.min_speech_ms,
-            "idle_timeout_ms": detection.idle_timeout_ms,
-        }),
-    };
-    merged(
-        own,
-        json!({"create_response": detection.create_response, "interrupt_response": detection.interrupt_response}),
-    )
+    let all = detection.written();
+    match detection.semantic {
+        Some(_) => Value::from_iter(
+            ["type", "eagerness", "create_response", "interrupt_response"].map(|key| (key, all[key].clone())),
+        ),
+        None => all,
+    }
 }
 
 pub fn format_name(codec: Codec) -> &'static str {

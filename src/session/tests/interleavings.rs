@@ -67,7 +67,8 @@ fn command(random: &mut Rng, world: &World) -> Command {
         13 => Command::TruncateItem { item_id, content_index: 0, audio_end_ms: ms },
         14 => Command::DeleteItem { item_id },
         _ => Command::Update(
-            SettingsPatch { turn_detection: Some(settings(random).turn_detection), ..Default::default() }.into(),
+            SettingsPatch { turn_detection: Change::Replace(settings(random).turn_detection), ..Default::default() }
+                .into(),
         ),
     }
 }

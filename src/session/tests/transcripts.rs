@@ -5,7 +5,7 @@ use super::*;
 fn listing(languages: &[&str]) -> Command {
     let languages = languages.iter().map(|&code| code.into()).collect();
     let transcription = Transcription { languages, keywords: vec!["Antiphon".into()], ..Default::default() };
-    Command::Update(SettingsPatch { transcription: Some(Some(transcription)), ..Default::default() }.into())
+    Command::Update(SettingsPatch { transcription: Change::Replace(Some(transcription)), ..Default::default() }.into())
 }
 
 #[test]

@@ -283,7 +283,7 @@ fn cancelling_the_old_reply_does_not_cost_the_next_question_its_answer() {
 #[test]
 fn a_commit_after_the_detector_is_switched_off_is_a_turn() {
     let (mut world, _) = in_mid_reply(openai());
-    world.send(Command::Update(SettingsPatch { turn_detection: Some(None), ..Default::default() }.into()));
+    world.send(Command::Update(SettingsPatch { turn_detection: Change::Replace(None), ..Default::default() }.into()));
     world.append(&silence(300));
     world.send(commit());
     assert_eq!(world.story(), "committed");
