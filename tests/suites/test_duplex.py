@@ -244,6 +244,12 @@ def test_the_strict_contract(start_server, duplex):
     assert manual.receive()["error"]["code"] == "internal_error"
 
 
+def test_a_packet_must_hold_whole_samples(duplex):
+    caller = duplex(model="m")
+    caller.append(bytes(3))
+    assert caller.receive()["error"]["code"] == "bad_audio"
+
+
 def test_a_first_update_gives_the_dialect_away_even_if_it_is_refused(call):
     caller = call(dialect="duplex")
     caller.send("session.update", session={"extra_body": NATIVE, "speed": 9})

@@ -9,6 +9,7 @@ from caller import STORY, Caller, of_type, speech, text_of, turn, words
 from websockets.exceptions import ConnectionClosed
 
 MANUAL = {"audio": {"input": {"turn_detection": None, "transcription": {}}}}
+PARTIAL_SAMPLE = {"type": "input_audio", "audio": "AAAA"}
 
 
 def update(**session):
@@ -24,7 +25,7 @@ BAD = [
     ({"audio": ""}, "invalid_event", "type"),
     ({"type": "session.dance"}, "unknown_event", "session.dance"),
     ({"type": "input_audio_buffer.append", "audio": "no base64!"}, "bad_audio", "base64"),
-    ({"type": "input_audio_buffer.append", "audio": "AAAA"}, "bad_audio", "3 bytes"),
+    ({"type": "conversation.item.create", "item": {"content": [PARTIAL_SAMPLE]}}, "bad_audio", "3 bytes"),
     ({"type": "input_audio_buffer.append"}, "missing_required_parameter", "audio"),
     (update(audio={"input": {"format": {"type": "audio/opus"}}}), "unsupported_audio_format", "audio/opus"),
     (update(audio={"input": {"format": {"type": "audio/pcm", "rate": 7}}}), "unsupported_audio_format", "7 Hz"),

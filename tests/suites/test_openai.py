@@ -263,6 +263,68 @@ def test_keywords_and_languages_are_echoed_and_bounded(call):
     assert "Spain" in ga.next("transcription.completed")["transcript"]
 
 
+@pytest.mark.parametrize("dialect", ["ga", "beta", "duplex"])
+def test_an_update_of_one_nested_field_keeps_its_siblings(call, dialect):
+    options = {"beta": {"headers": {"OpenAI-Beta": "realtime=v1"}}, "duplex": {"query": "duplex=1"}}.get(dialect, {})
+    caller = call(dialect=dialect, **options)
+
+    def update(key, value):
+        if dialect == "ga":
+            return caller.update(audio={"input": {key: value}})["audio"]["input"][key]
+        key = "input_audio_transcription" if key == "transcription" else key
+        return caller.update(**{key: value})[key]
+
+    hints = {"model": "whisper-1", "language": "en", "keywords": ["Madrid", "Rome"]}
+    update("transcription", hints)
+    assert update("transcription", {"prompt": "Capitals."}) == hints | {"prompt": "Capitals."}
+    assert update("transcription", {"prompt": None, "keywords": ["Oslo"]}) == hints | {"keywords": ["Oslo"]}
+    assert update("transcription", None) is None and update("transcription", {}) == {}
+
+    detection = update("turn_detection", {"type": "server_vad", "silence_duration_ms": 900, "create_response": False})
+    assert update("turn_detection", {"threshold": 0.6}) == detection | {"threshold": 0.6}
+    semantic = update("turn_detection", {"type": "semantic_vad"})
+    assert semantic["create_response"] and not detection["create_response"]
+    assert update("turn_detection", {"eagerness": "low"}) == semantic | {"eagerness": "low"}
+
+    caller.update(tracing={"workflow_name": "calls", "metadata": {"a": 1, "b": 2}})
+    tracing = caller.update(tracing={"metadata": {"b": 3}})["tracing"]
+    assert tracing == {"workflow_name": "calls", "metadata": {"a": 1, "b": 3}}
+
+
+def test_a_format_keeps_its_rate_until_its_type_changes(call):
+    # The SDK's types allow only 24 kHz.
+    caller = call(dialect=None)
+    for sent, expected in [
+        ({"rate": 16_000}, {"type": "audio/pcm", "rate": 16_000}),
+        ({"type": "audio/pcm"}, {"type": "audio/pcm", "rate": 16_000}),
+        ({"type": "audio/pcmu"}, {"type": "audio/pcmu"}),
+        ({"rate": 16_000}, {"type": "audio/pcmu", "rate": 16_000}),
+        ({"type": "audio/pcm"}, {"type": "audio/pcm", "rate": RATE}),
+    ]:
+        audio = caller.update(audio={"input": {"format": sent}, "output": {"format": sent}})["audio"]
+        assert audio["input"]["format"] == audio["output"]["format"] == expected
+
+
+@pytest.mark.parametrize("dialect", ["ga", "beta"])
+def test_audio_may_be_cut_in_the_middle_of_a_sample(call, dialect):
+    if dialect == "ga":
+        caller = call(session={"audio": {"input": {"turn_detection": None, "transcription": {}}}})
+    else:
+        session = {"turn_detection": None, "input_audio_transcription": {}}
+        caller = call(dialect=dialect, headers={"OpenAI-Beta": "realtime=v1"}, session=session)
+
+    def heard(audio, size):
+        caller.append(audio, size)
+        caller.send("input_audio_buffer.commit")
+        return words(caller.next("transcription.completed")["transcript"])
+
+    audio = pcm(speech("france"))
+    caller.append(b"\x7f")
+    caller.send("input_audio_buffer.clear")
+    # The commit, too, comes in the middle of a sample.
+    assert heard(audio + audio[:1], 1001) == heard(audio[1:], 4800) == words("What is the capital of France?")
+
+
 def test_transcripts_complete_in_item_order_when_audio_comes_at_once(call):
     caller = call(session={"type": "transcription", **MANUAL})
     for audio in (b"".join(pcm(speech(name)) for name in CAPITALS), bytes(RATE), speech("no")):

@@ -51,6 +51,8 @@ pub struct Intake {
     unfed_cost: usize,
     /// How many of those packets, from the first, have been cancelled.
     dropped: usize,
+    /// The first bytes of a sample that the latest packet ended in. A commit leaves them, since the stream goes on.
+    partial_sample: Vec<u8>,
     /// Of the latest packet.
     rate: Option<u32>,
     /// The frames of the packet that is being fed, until the session has them.
@@ -124,6 +126,7 @@ impl Intake {
             unfed_bytes: 0,
             unfed_cost: 0,
             dropped: 0,
+            partial_sample: Vec::new(),
             rate: None,
             frames: Vec::new(),
             quota: Quota::default(),
@@ -241,6 +244,9 @@ impl Intake {
             Command::Update(patch) | Command::Adopt(patch) => {
                 let settings = self.settings.patched(*patch);
                 Some(check(&settings, &self.capabilities).map_or_else(refusal, |()| {
+                    if settings.input_format != self.settings.input_format {
+                        self.partial_sample.clear();
+                    }
                     self.settings = settings.clone();
                     Input::Settings { settings: settings.into(), is_acknowledged }
                 }))
@@ -272,6 +278,7 @@ impl Intake {
     /// Dropped audio is still scored, so that nothing later depends on how much of it had been when it was dropped.
     fn clear(&mut self) {
         self.dropped = self.unfed.len();
+        self.partial_sample.clear();
         self.discard_fed();
     }
 
@@ -298,7 +305,7 @@ impl Intake {
         }
     }
 
-    fn append(&mut self, append: Append, now: Instant) -> Result<(), Error> {
+    fn append(&mut self, mut append: Append, now: Instant) -> Result<(), Error> {
         if !append.frames.is_empty() && self.capabilities.max_pictures == 0 {
             return Err(Error::new(Code::InvalidModality, "this server cannot see video").at("video_frames"));
         }
@@ -306,9 +313,19 @@ impl Intake {
         if self.is_strict() {
             self.check_strictly(&append.audio, format.codec, format.rate)?;
         }
+        // In the duplex dialect and in a call, a packet may have a format of its own, so it must hold whole samples.
+        let is_continuous = !self.settings.conduct.decisions && append.codec.is_none();
+        let partial_sample = is_continuous.then(|| {
+            append.audio.splice(..0, self.partial_sample.iter().copied());
+            let length = append.audio.len();
+            append.audio.drain(length - length % audio::encoding(format.codec).sample_bytes()..).collect()
+        });
         let bad_packet =
             |error: Error| Error { code: if self.is_strict() { Code::BadPacket } else { error.code }, ..error };
         let encoding = audio::check(&append.audio, format, &self.config).map_err(bad_packet)?;
+        if let Some(partial_sample) = partial_sample {
+            self.partial_sample = partial_sample;
+        }
         let samples = append.audio.len() / encoding.sample_bytes();
         // The next packet may be as long as this one, and may take as long to come as this one did.
         let length = Duration::from_secs_f64(samples as f64 / f64::from(format.rate));

@@ -71,6 +71,49 @@ fn the_strict_contract_takes_one_frame_at_a_commit_outside_native_mode() {
     assert!(world.story().ends_with("CommitTooLong") && world.taken.len() == 1);
 }
 
+fn bytes(audio: &[u8]) -> Command {
+    Command::Append(Append { audio: audio.into(), ..Append::default() })
+}
+
+/// The samples that the session takes, with a commit at the end.
+fn taken(format: InputFormat, commands: impl IntoIterator<Item = Command>) -> Vec<f32> {
+    let mut world = World::new(Settings { input_format: format, ..manual() });
+    commands.into_iter().chain([commit()]).for_each(|command| world.send(command));
+    assert!(!world.story().contains("BadAudio"));
+    world.taken.iter().flat_map(|unit| &unit.samples[..(unit.span.end - unit.span.start) as usize]).copied().collect()
+}
+
+#[test]
+fn a_stream_that_is_cut_within_samples_gives_the_same_samples() {
+    for (codec, encoding, rate) in [(Codec::Pcm16, Encoding::Pcm16, 24_000), (Codec::F32, Encoding::F32, MODEL_RATE)] {
+        let (format, audio) = (InputFormat { codec, rate }, encoding.encode(&SPEECH[4000..7000]));
+        let whole = taken(format, [bytes(&audio)]);
+        assert!(whole.len() >= 2000 && whole.iter().any(|sample| sample.abs() > 0.01));
+        for size in [1, 3, 1001] {
+            assert!(taken(format, audio.chunks(size).map(bytes)) == whole, "{codec:?} in pieces of {size}");
+        }
+    }
+}
+
+#[test]
+fn a_partial_sample_outlasts_a_commit_but_not_a_clear_or_a_new_format() {
+    let (format, audio) = (InputFormat { codec: Codec::Pcm16, rate: MODEL_RATE }, Encoding::Pcm16.encode(&[0.25, 0.5]));
+    let update = |patch: SettingsPatch| Command::Update(patch.into());
+    let rate = |rate| update(SettingsPatch { input_rate: Some(rate), ..Default::default() });
+    for between in [commit(), rate(MODEL_RATE), rate(7), bytes(&[])] {
+        assert_eq!(taken(format, [bytes(&audio[..3]), between, bytes(&audio[3..])]), [0.25, 0.5]);
+    }
+    assert_eq!(taken(format, [bytes(&[9]), Command::ClearInput, bytes(&audio)]), [0.25, 0.5]);
+    assert_eq!(taken(format, [bytes(&[9]), rate(8000), rate(MODEL_RATE), bytes(&audio)]), [0.25, 0.5]);
+}
+
+#[test]
+fn the_duplex_dialect_refuses_a_partial_sample() {
+    let mut world = World::new(duplex(Mode::Turns));
+    world.send(bytes(&[0; 6]));
+    assert_eq!(world.story(), "BadAudio");
+}
+
 #[test]
 fn a_bad_update_changes_nothing_not_even_the_format() {
     let mut world = World::new(duplex(Mode::Native));
