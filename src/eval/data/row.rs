@@ -231,8 +231,8 @@ mod tests {
     #[test]
     fn times_are_read_as_people_write_them() {
         let row = json!({
-            "id": 1, "reminder1": "", "reminder_1": "1.5s", "reminder2": {"start": "0:20", "end": 22}, "reminder3": null,
-            "reminder_type": "sound", "duration": "1:00",
+            "id": 1, "reminder1": "", "reminder_1": "1.5s", "reminder2": {"start": "0:20", "end": 22},
+            "reminder3": null, "reminder_type": "sound", "duration": "1:00",
         });
         let sample = read(row, "PR_event_reminder").unwrap();
         assert_eq!((sample.reminders, sample.duration), (vec![1.5, 20.0], Some(60.0)));
