@@ -51,8 +51,6 @@ enum Command {
 
 /// Runs the `antiphon` command with this process's arguments.
 pub fn run() -> ExitCode {
-    // reqwest takes whichever provider the process has installed.
-    rustls::crypto::aws_lc_rs::default_provider().install_default().ok();
     let status = match std::panic::catch_unwind(|| actix::System::new().block_on(dispatch(Cli::parse()))) {
         Ok(Ok(())) => 0,
         Ok(Err(error)) => {

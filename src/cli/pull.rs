@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use crate::config::Config;
 use crate::models::architecture::Part;
-use crate::models::registry;
+use crate::models::{hub, registry};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,6 +17,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let config = Config::load(args.config.as_deref())?;
+    hub::check_every_file();
     let components = registry::components(&config)?;
     for (index, component) in components.iter().enumerate() {
         let name = component.name();

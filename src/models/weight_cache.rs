@@ -2,14 +2,13 @@
 
 use std::cell::Cell;
 use std::fs::{self, File};
-use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
+use super::hub::hash_samples;
 use crate::compute::Backend;
-
-const SAMPLES: u64 = 1024;
 
 /// One checkpoint's matrices, a file for each.
 pub struct WeightCache {
@@ -27,14 +26,9 @@ impl WeightCache {
             let facts = fs::metadata(source)?;
             stamp.update(format!("{:?} {} {:?}", fs::canonicalize(source)?, facts.len(), facts.modified()?));
             // Images that are built reproducibly give every file the same time.
-            let mut file = File::open(source)?;
-            for sample in 0..SAMPLES {
-                let mut bytes = [0; 256];
-                file.seek(SeekFrom::Start(facts.len() / SAMPLES * sample))?;
-                let count = file.read(&mut bytes)?;
-                stamp.update(&bytes[..count]);
-            }
+            hash_samples(source, &mut stamp)?;
         }
+        remove_partial_files(root);
         let name = Sha256::digest(std::path::absolute(&sources[0])?.as_os_str().as_encoded_bytes());
         let name = crate::text::hex(&name[..8]);
         Ok(Self { folder: root.join(name), stamp: stamp.finalize().into(), is_writable: Cell::new(true) })
@@ -52,23 +46,37 @@ impl WeightCache {
         else {
             return;
         };
-        // Under another name until it is whole, since other servers may be starting too.
-        let partial = folder.join(format!("{name}.{:x}.partial", fastrand::u64(..)));
+        // Written in place: `take` refuses a file that is not whole, so a kill leaves nothing to clear away. It is a
+        // new file, since another server may be writing the old one.
+        let path = folder.join(name);
         let write = || {
             fs::create_dir_all(&folder)?;
-            let mut file = BufWriter::new(File::create(&partial)?);
+            fs::remove_file(&path).ok();
+            let mut file = match File::create_new(&path) {
+                Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => return Ok(()),
+                file => BufWriter::new(file?),
+            };
             file.write_all(&self.stamp)?;
             b.save(matrix, &mut file)?;
-            file.flush()?;
-            fs::rename(&partial, folder.join(name))
+            file.flush()
         };
         if let Err(cause) = write() {
-            fs::remove_file(&partial).ok();
+            fs::remove_file(&path).ok();
             self.is_writable.set(false);
             tracing::warn!(
                 "cannot keep packed weights in {}, so the next start will be no quicker: {cause}",
                 folder.display()
             );
+        }
+    }
+}
+
+/// Earlier versions left these when they were killed while packing.
+fn remove_partial_files(root: &Path) {
+    let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    for file in entries(root.into()).flat_map(entries).flat_map(entries) {
+        if file.extension().is_some_and(|extension| extension == "partial") {
+            fs::remove_file(file).ok();
         }
     }
 }

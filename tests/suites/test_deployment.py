@@ -74,7 +74,7 @@ def hub(tmp_path):
             return 200, json.dumps({"sha": COMMIT}).encode()
         file = folder / "snapshots" / (folder / "refs/main").read_text().strip() / file
         if not file.exists():
-            return 404, b""
+            return 404, b"", ("x-error-code", "EntryNotFound")
         return 200, file.read_bytes(), ("etag", file.resolve().name)
 
     with http_server(answer) as url:

@@ -102,12 +102,14 @@ def test_packed_weights_are_kept_and_mended_and_give_the_same_reply(start_server
 
     *cold, files = reply()
     damaged = max(files, key=lambda file: files[file].st_size)
+    whole = damaged.read_bytes()
     with damaged.open("r+b") as file:
         file.seek(1_000_000)
         file.write(b"\xff" * 64)
     *warm, after = reply()
     assert warm == cold and "Madrid" in cold[0] and len(files) > 100
-    assert [file for file in files if files[file].st_ino != after[file].st_ino] == [damaged]
+    assert [file for file in files if files[file].st_mtime_ns != after[file].st_mtime_ns] == [damaged]
+    assert damaged.read_bytes() == whole
 
 
 def test_bench_load_measures_barge_ins_beside_listeners_and_writes_a_page_that_stands_alone(server, tmp_path):

@@ -15,6 +15,7 @@ mod norm;
 mod pool;
 mod probes;
 mod relative;
+#[cfg(target_os = "linux")]
 mod room;
 mod scan;
 mod simd;
@@ -128,7 +129,10 @@ impl Backend for Cpu {
     }
 
     fn room(&self) -> Option<Room> {
-        room::free_bytes("/".as_ref()).map(|free_bytes| Room { free_bytes, gpu: None })
+        cfg_select! {
+            target_os = "linux" => room::free_bytes().map(|free_bytes| Room { free_bytes, gpu: None }),
+            _ => None,
+        }
     }
 
     fn packing(&self) -> Option<String> {

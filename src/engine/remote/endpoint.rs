@@ -13,6 +13,7 @@ use crate::config;
 use crate::engine::job::{Completion, Ending, JobError, Report, Sampling};
 use crate::engine::message::Item;
 use crate::engine::thinker::{Emitter, Piece, Question};
+use crate::http_client::root_of;
 use crate::models::roles::Text;
 
 /// A picture is sent within a square of this side.
@@ -132,11 +133,6 @@ impl Endpoint {
         let colon = if quote.is_empty() { "" } else { ": " };
         JobError::Remote(format!("{cause}{colon}{quote:.300}"))
     }
-}
-
-/// Without the address, which is not for clients to know.
-fn root_of(error: reqwest::Error) -> String {
-    anyhow::Error::from(error.without_url()).root_cause().to_string()
 }
 
 async fn complaint(response: &mut Response) -> Option<String> {

@@ -5,13 +5,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use reqwest::Client;
+use reqwest::header::CONTENT_TYPE;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use ureq::Agent;
-use ureq::tls::{RootCerts, TlsConfig};
 
 use super::rubric::{Facts, Prompts, Rubric};
 use crate::eval::positive;
+use crate::http_client::{self, root_of};
 
 /// All that makes two judges' scores differ, beside the prompts.
 #[derive(Clone, Debug, PartialEq, clap::Args, Serialize, Deserialize)]
@@ -70,7 +71,7 @@ pub struct Judging {
 pub struct Judge<'a> {
     judging: &'a Judging,
     pub prompts: Prompts,
-    agent: Agent,
+    client: Client,
     url: url::Url,
 }
 
@@ -99,13 +100,10 @@ impl<'a> Judge<'a> {
         };
         let url = url::Url::parse(&url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let url = url.context("--judge-base-url is not an http or https URL")?;
-        let agent = Agent::config_builder()
-            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
-            .http_status_as_error(false)
-            .timeout_global(Some(Duration::from_secs(judging.judge_timeout_s.get().into())))
-            .build()
-            .new_agent();
-        Ok(Self { judging, prompts: Prompts::load(judging.prompts.as_deref())?, agent, url })
+        let timeout = Duration::from_secs(judging.judge_timeout_s.get().into());
+        let client =
+            http_client::new(|client| client.timeout(timeout)).context("cannot make a client for the judge")?;
+        Ok(Self { judging, prompts: Prompts::load(judging.prompts.as_deref())?, client, url })
     }
 
     pub fn setup(&self) -> &Setup {
@@ -146,14 +144,14 @@ impl<'a> Judge<'a> {
     }
 
     fn post(&self, body: &Value) -> Result<String> {
-        let request = self
-            .agent
-            .post(self.url.as_str())
-            .header("authorization", format!("Bearer {}", self.judging.judge_api_key));
-        let unreachable =
-            |cause| anyhow!("cannot reach the judge at {}: {cause}", self.url.origin().ascii_serialization());
-        let mut response = request.send_json(body).map_err(unreachable)?;
-        let (status, text) = (response.status().as_u16(), response.body_mut().read_to_string().map_err(unreachable)?);
+        let request = self.client.post(self.url.clone()).bearer_auth(&self.judging.judge_api_key);
+        let request = request.header(CONTENT_TYPE, "application/json").body(body.to_string());
+        let answer = http_client::block_on(async {
+            let response = request.send().await.map_err(root_of)?;
+            Ok((response.status().as_u16(), http_client::text(response).await?))
+        });
+        let origin = self.url.origin().ascii_serialization();
+        let (status, text) = answer.map_err(|cause: String| anyhow!("cannot reach the judge at {origin}: {cause}"))?;
         let body = format!("{text:.300}");
         match status {
             200..300 => {}

@@ -1,100 +1,72 @@
 //! Fetching one blob: resumed, verified, and shown as it goes.
 
 use std::fs::{self, File};
-use std::io::{self, IsTerminal, Read, Seek, Write};
+use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use indicatif::{DecimalBytes, ProgressBar, ProgressFinish, ProgressStyle};
-use sha1::Sha1;
-use sha2::{Digest, Sha256};
 
 use super::HubError;
-use super::remote::{Blob, Remote};
+use super::hashes::sha256;
+use super::remote::{Blob, Remote, pause_after};
+use crate::http_client::block_on;
 
-/// How many tries may fail without getting any further than those before.
-const TRIES: u32 = 4;
-const RETRY_PAUSE: Duration = Duration::from_millis(200);
 const LOG_INTERVAL: Duration = Duration::from_secs(5);
-const BUFFER: usize = 1 << 16;
 
-/// Puts the blob at `path`, unless it is there. The caller holds its lock.
-pub fn fetch(remote: &Remote, blob: &Blob, path: &Path) -> Result<(), HubError> {
-    if path.is_file() {
-        return Ok(());
+/// Puts the blob in `folder`, unless it is there, and gives the hash that names it. The caller holds its lock.
+pub fn fetch(remote: &Remote, blob: &Blob, folder: &Path) -> Result<String, HubError> {
+    if let Some(hash) = blob.hash.as_ref().filter(|hash| blob.is_at(&folder.join(hash)).unwrap_or(false)) {
+        return Ok(hash.clone());
     }
-    let partial = path.with_extension("incomplete");
+    let partial = folder.join(format!("{}.incomplete", blob.key));
     let disk = |cause| HubError::Cache { path: partial.clone(), cause };
     let mut file = File::options().read(true).append(true).create(true).open(&partial).map_err(disk)?;
     let mut progress = Progress::start(blob);
     let (mut failures, mut furthest) = (0, 0);
     loop {
-        let error = match complete(remote, blob, &mut file, &mut progress, disk) {
-            Ok(()) if is_intact(&mut file, blob).map_err(disk)? => break,
+        let error = match block_on(complete(remote, blob, &mut file, &mut progress, disk)) {
+            Ok(()) if blob.is_at(&partial).map_err(disk)? => break,
             Ok(()) => {
                 file.set_len(0).map_err(disk)?;
-                remote.failed(&blob.label, "the contents do not match their hash")
+                remote.broke(&blob.label, "the contents do not match their hash or size")
             }
-            Err(error @ HubError::Network { .. }) => error,
-            Err(error) => return Err(error),
+            Err(error) => error,
         };
+        // Only tries that get no further count.
         let length = file.metadata().map_err(disk)?.len();
-        failures += u32::from(length <= furthest);
-        furthest = furthest.max(length);
-        if failures == TRIES {
-            return Err(error);
+        if length > furthest {
+            (failures, furthest) = (0, length);
         }
-        tracing::debug!("{error}; trying again");
-        std::thread::sleep(RETRY_PAUSE * failures);
+        pause_after(error, &mut failures)?;
     }
     progress.bar.finish();
-    file.sync_all().and_then(|()| fs::rename(&partial, path)).map_err(disk)
+    let hash = blob.hash.clone().map_or_else(|| sha256(&partial), Ok).map_err(disk)?;
+    file.sync_all().and_then(|()| fs::rename(&partial, folder.join(&hash))).map_err(disk)?;
+    Ok(hash)
 }
 
 /// Appends what `file` lacks.
-fn complete(
+async fn complete(
     remote: &Remote,
     blob: &Blob,
     file: &mut File,
-    progress: &mut Progress,
+    progress: &mut Progress<'_>,
     disk: impl Fn(io::Error) -> HubError + Copy,
 ) -> Result<(), HubError> {
     let held = file.metadata().map_err(disk)?.len();
     if held >= blob.size {
         return Ok(());
     }
-    let (mut length, body) = remote.read(blob, held)?;
+    let (mut length, mut response) = remote.read(blob, held).await?;
     file.set_len(length).map_err(disk)?;
-    let mut body = body.into_reader().take(blob.size - length);
-    let mut buffer = vec![0; BUFFER];
     while length < blob.size {
-        let count = match body.read(&mut buffer) {
-            Ok(0) => return Err(remote.failed(&blob.label, format!("it ends at {length} of {} bytes", blob.size))),
-            Ok(count) => count,
-            Err(error) => return Err(remote.failed(&blob.label, error)),
-        };
-        file.write_all(&buffer[..count]).map_err(disk)?;
-        length += count as u64;
+        let piece = remote.next_piece(blob, &mut response).await?;
+        file.write_all(&piece).map_err(disk)?;
+        length += piece.len() as u64;
         progress.show(length);
     }
     Ok(())
-}
-
-fn is_intact(file: &mut File, blob: &Blob) -> io::Result<bool> {
-    file.rewind()?;
-    let hash = match blob.hash.len() {
-        64 => hex_digest(Sha256::new(), file)?,
-        _ => hex_digest(Sha1::new_with_prefix(format!("blob {}\0", blob.size)), file)?,
-    };
-    Ok(hash == blob.hash)
-}
-
-fn hex_digest(mut hasher: impl Digest, contents: &mut impl Read) -> io::Result<String> {
-    let mut buffer = vec![0; BUFFER];
-    while let count @ 1.. = contents.read(&mut buffer)? {
-        hasher.update(&buffer[..count]);
-    }
-    Ok(crate::text::hex(&hasher.finalize()))
 }
 
 /// A bar on a terminal, and a log line now and then elsewhere.

@@ -1,36 +1,62 @@
 //! A checkpoint's files, from a folder or from the Hugging Face hub.
 //!
 //! Downloads go to the cache that `huggingface_hub` uses, so each finds what the other fetched. A cached checkpoint
-//! stays at its commit and is opened without the network; `hf download NAME` moves it to the newest.
+//! stays at its commit and opens with no network; `hf download NAME` moves it to the newest.
+//!
+//! The `hf-hub` crate (1.0) does not serve: it neither resumes a download nor checks its hash, and it cannot be built
+//! without the Xet client.
 
 mod cache;
 mod download;
+mod hashes;
 mod remote;
+mod repository;
+mod settings;
 #[cfg(test)]
 mod tests;
 
 use std::path::{Component, Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
-use cache::Cache;
-use remote::Remote;
+pub use hashes::hash_samples;
+use repository::Repository;
+use settings::{Settings, expand_home};
+
+static IS_THOROUGH: AtomicBool = AtomicBool::new(false);
+
+/// From now on, this process hashes each cached file that it opens, even one that looks unchanged.
+pub fn check_every_file() {
+    IS_THOROUGH.store(true, Relaxed);
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum HubError {
-    #[error("{0:?} is neither a folder nor a hub id such as \"openai/whisper-base\"")]
+    #[error("{0:?} is neither a folder nor a hub id such as \"openai/whisper-base\" or \"openai/whisper-base@main\"")]
     Name(String),
     #[error("{0:?} is not a file name inside a model")]
     FileName(String),
     #[error("{name} has no file {file}")]
     NoFile { name: String, file: String },
-    #[error("{name} is neither a folder nor on the hub (HTTP {status}); if it is private, set HF_TOKEN")]
+    #[error(
+        "{name} is neither a folder nor on the hub (HTTP {status}); if it is private, set HF_TOKEN to a token that may read it"
+    )]
     Unknown { name: String, status: u16 },
     #[error("{name} is gated: accept its terms at {endpoint}/{name} and set HF_TOKEN")]
     Gated { name: String, endpoint: String },
     #[error("{0} is not in the cache, and HF_HUB_OFFLINE forbids downloading it; `antiphon pull` fetches it")]
     Offline(String),
     #[error("cannot download {what} from {endpoint}: {cause}")]
-    Network { what: String, endpoint: String, cause: String },
-    #[error("cannot write to the model cache at {}: {cause}", path.display())]
+    Network {
+        what: String,
+        endpoint: String,
+        cause: String,
+        /// `None` if another try would fail too.
+        retry_after: Option<Duration>,
+    },
+    #[error("{} is damaged, and cannot be fetched again: {cause}", path.display())]
+    Damaged { path: PathBuf, cause: String },
+    #[error("cannot use the model cache at {}: {cause}", path.display())]
     Cache { path: PathBuf, cause: std::io::Error },
 }
 
@@ -45,49 +71,26 @@ pub struct Checkpoint {
 
 enum Source {
     Folder(PathBuf),
-    Hub { cache: Cache, remote: Option<Box<Remote>>, commit: String },
+    Hub(Box<Repository>),
 }
 
 impl Checkpoint {
-    /// `name` is an existing folder or a hub id ("owner/name").
+    /// `name` is an existing folder or a hub id: "owner/name", perhaps with "@" and a branch, a tag or a commit.
     pub fn open(name: &str) -> Result<Self, HubError> {
-        Self::open_with(name, &Settings::from_env(|key| std::env::var(key).ok()))
+        Self::open_with(name, &settings())
     }
 
     /// The same for a data set, which the hub files apart from models.
     pub fn open_data_set(name: &str) -> Result<Self, HubError> {
-        Self::open_with(name, &Settings { kind: "datasets", ..Settings::from_env(|key| std::env::var(key).ok()) })
+        Self::open_with(name, &Settings { kind: "datasets", ..settings() })
     }
 
     fn open_with(name: &str, settings: &Settings) -> Result<Self, HubError> {
-        let folder = expand_home(name);
-        if folder.is_dir() {
-            return Ok(Self {
-                name: name.into(),
-                source: Source::Folder(folder),
-                weight_cache: None,
-                is_random: false,
-            });
-        }
-        if !is_hub_id(name) {
-            return Err(HubError::Name(name.into()));
-        }
-        let cache = Cache::new(&settings.cache, settings.kind, name);
-        let remote = (!settings.offline).then(|| Remote::new(settings, name)).transpose()?.map(Box::new);
-        let commit = match cache.commit() {
-            Some(commit) => commit,
-            None => {
-                let commit = remote.as_ref().ok_or_else(|| HubError::Offline(name.into()))?.newest_commit()?;
-                cache.set_commit(&commit)?;
-                commit
-            }
+        let source = match expand_home(name) {
+            folder if folder.is_dir() => Source::Folder(folder),
+            _ => Source::Hub(Repository::open(name, settings)?.into()),
         };
-        Ok(Self {
-            name: name.into(),
-            source: Source::Hub { cache, remote, commit },
-            weight_cache: None,
-            is_random: false,
-        })
+        Ok(Self { name: name.into(), source, weight_cache: None, is_random: false })
     }
 
     /// One that its config names, with the same settings. That may be a folder within its own.
@@ -110,8 +113,7 @@ impl Checkpoint {
         };
         let mut files: Vec<String> = match &self.source {
             Source::Folder(root) => local(root.join(folder)),
-            Source::Hub { cache, remote: None, commit } => local(cache.snapshot(commit, folder)),
-            Source::Hub { remote: Some(remote), commit, .. } => remote.files(commit)?,
+            Source::Hub(hub) => hub.files()?.unwrap_or_else(|| local(hub.snapshot().join(folder))),
         };
         files.retain(|file| Path::new(file).parent() == Some(Path::new(folder)));
         files.sort();
@@ -120,90 +122,26 @@ impl Checkpoint {
 
     /// The local path of a file (its name may hold slashes), downloaded if need be.
     pub fn file(&self, file: &str) -> Result<PathBuf, HubError> {
-        self.optional_file(file)?.ok_or_else(|| match &self.source {
-            Source::Hub { cache, remote: None, commit } if !cache.is_absent(commit, file) => {
-                HubError::Offline(format!("{}/{file}", self.name))
-            }
-            _ => HubError::NoFile { name: self.name.clone(), file: file.into() },
-        })
+        self.find(file, true)?.ok_or_else(|| HubError::NoFile { name: self.name.clone(), file: file.into() })
     }
 
     /// `None` if the checkpoint has no such file. Offline, the cache is all that a checkpoint has.
     pub fn optional_file(&self, file: &str) -> Result<Option<PathBuf>, HubError> {
+        self.find(file, false)
+    }
+
+    fn find(&self, file: &str, is_needed: bool) -> Result<Option<PathBuf>, HubError> {
         // Names can come from a checkpoint's own index, which must not lead out of its folder.
         if file.is_empty() || !Path::new(file).components().all(|part| matches!(part, Component::Normal(_))) {
             return Err(HubError::FileName(file.into()));
         }
-        let (cache, remote, commit) = match &self.source {
-            Source::Folder(folder) => return Ok(Some(folder.join(file)).filter(|path| path.is_file())),
-            Source::Hub { cache, remote, commit } => (cache, remote, commit),
-        };
-        let path = cache.snapshot(commit, file);
-        if path.is_file() {
-            return Ok(Some(path));
-        }
-        let Some(remote) = remote.as_ref().filter(|_| !cache.is_absent(commit, file)) else { return Ok(None) };
-        let Some(blob) = remote.describe(commit, file)? else {
-            cache.set_absent(commit, file);
-            return Ok(None);
-        };
-        let _lock = cache.lock(&blob.hash)?;
-        // Another process may have fetched it while this one waited for the lock.
-        if !path.is_file() {
-            download::fetch(remote, &blob, &cache.blob(&blob.hash)?)?;
-            cache.link(commit, file, &blob.hash)?;
-        }
-        Ok(Some(path))
-    }
-}
-
-/// What the environment says about the hub, read as `huggingface_hub` reads it.
-struct Settings {
-    /// "models" or "datasets".
-    kind: &'static str,
-    cache: PathBuf,
-    endpoint: String,
-    token: Option<String>,
-    offline: bool,
-}
-
-impl Settings {
-    fn from_env(var: impl Fn(&str) -> Option<String>) -> Self {
-        let var = |key: &str| var(key).filter(|value| !value.trim().is_empty());
-        let path = |key: &str| var(key).map(|value| expand_home(&value));
-        let home = path("HF_HOME")
-            .unwrap_or_else(|| path("XDG_CACHE_HOME").unwrap_or_else(|| expand_home("~/.cache")).join("huggingface"));
-        let saved_token = || std::fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"))).ok();
-        Self {
-            kind: "models",
-            cache: path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).unwrap_or_else(|| home.join("hub")),
-            endpoint: var("HF_ENDPOINT").as_deref().unwrap_or("https://huggingface.co").trim_end_matches('/').into(),
-            token: var("HF_TOKEN")
-                .or_else(saved_token)
-                .map(|token| token.trim_start_matches('\u{feff}').trim().to_owned())
-                .filter(|token| !token.is_empty()),
-            offline: var("HF_HUB_OFFLINE")
-                .is_some_and(|flag| ["1", "on", "yes", "true"].contains(&&*flag.to_lowercase())),
+        match &self.source {
+            Source::Folder(folder) => Ok(Some(folder.join(file)).filter(|path| path.is_file())),
+            Source::Hub(hub) => hub.find(file, is_needed),
         }
     }
 }
 
-fn expand_home(path: &str) -> PathBuf {
-    match (path.strip_prefix("~/"), dirs::home_dir()) {
-        (Some(rest), Some(home)) => home.join(rest),
-        _ => path.into(),
-    }
-}
-
-fn is_hub_id(name: &str) -> bool {
-    let is_part = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    name.split_once('/').is_some_and(|(owner, model)| is_part(owner) && is_part(model))
-}
-
-/// Whether `text` is a SHA-1 or SHA-256 in hex, and so safe as a file name.
-fn is_hash(text: &str) -> bool {
-    matches!(text.len(), 40 | 64) && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+fn settings() -> Settings {
+    Settings { is_thorough: IS_THOROUGH.load(Relaxed), ..Settings::from_env(|key| std::env::var(key).ok()) }
 }
