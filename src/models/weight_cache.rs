@@ -74,7 +74,12 @@ impl WeightCache {
 /// Earlier versions left these when they were killed while packing.
 fn remove_partial_files(root: &Path) {
     let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    for file in entries(root.into()).flat_map(entries).flat_map(entries) {
+    // The root may be a folder that the user keeps other things in.
+    let is_ours = |folder: &PathBuf| {
+        let name = folder.file_name().unwrap_or_default().as_encoded_bytes();
+        name.len() == 16 && name.iter().all(u8::is_ascii_hexdigit)
+    };
+    for file in entries(root.into()).filter(is_ours).flat_map(entries).flat_map(entries) {
         if file.extension().is_some_and(|extension| extension == "partial") {
             fs::remove_file(file).ok();
         }

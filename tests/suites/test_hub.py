@@ -151,14 +151,16 @@ def test_serve_mends_zeroed_weights_and_a_kill_while_packing_leaves_nothing(mirr
     mirror.files = whisper
     mirror.pull()
     weights, packed = mirror.snapshot / "model.safetensors", mirror.folder / "antiphon/packed"
-    (packed / "other/avx2-2").mkdir(parents=True)
-    (packed / "other/avx2-2/layer.1f.partial").touch()
+    left, not_ours = packed / "0123456789abcdef/avx2-2/layer.1f.partial", packed / "films/new/holiday.partial"
+    for file in (left, not_ours):
+        file.parent.mkdir(parents=True)
+        file.touch()
     command = [BINARY, "serve", "--port", "0", "--config", mirror.config]
     with subprocess.Popen(command, env=os.environ | mirror.settings) as process:
-        while process.poll() is None and len(list(packed.glob("*/*/*"))) < 3:
+        while process.poll() is None and len(list(packed.glob("*/*/*"))) < 4:
             time.sleep(0.001)
         process.kill()
-    assert process.returncode == -9 and not list(packed.rglob("*.partial"))
+    assert process.returncode == -9 and list(packed.rglob("*.partial")) == [not_ours]
 
     # The header stays whole, so the file would load.
     with weights.open("r+b") as file:
