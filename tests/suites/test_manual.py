@@ -65,7 +65,7 @@ def serving(script, folder, environment=os.environ):
 def aimed_at(server, script):
     """The guides' servers are on port 8000, which is also each client's default."""
     script = re.sub(r"antiphon (talk|bench latency|bench load)", rf"\g<0> --url {server.url}", script)
-    script = script.replace("examples/captions.py", f"examples/captions.py ws://{server.address}/v1")
+    script = script.replace("examples/live_captions.py", f"examples/live_captions.py ws://{server.address}/v1")
     # The second is the reader's proxy, which would lead to the server.
     return script.replace("127.0.0.1:8000", server.address).replace(
         f"curl -fsS https://{PUBLIC}", f"curl -fsS {server.http}"
@@ -172,8 +172,8 @@ def test_serving_on_a_gpu(follow, tmp_path):
     (tmp_path / "configs").symlink_to(ROOT / "configs")
     (tmp_path / "small.toml").write_text("""
         compute.device = "cuda"
-        session = {instructions = "", max_reply_tokens = 8}
-        hearing = {model = "openai/whisper-tiny", min_window_s = 1}
+        session = {instructions = "Be brief.", max_reply_tokens = 8}
+        hearing = {model = "openai/whisper-tiny.en", min_window_s = 1}
         thinker = {model = "HuggingFaceTB/SmolLM2-135M-Instruct", cache_tokens = 4096}
         talker.enabled = false
     """)

@@ -1,7 +1,7 @@
 """Prints live captions for the sound on its standard input, with a line for each turn.
 
     pip install 'openai[realtime]'
-    ffmpeg -v error -re -i lecture.mp4 -f s16le -ac 1 -ar 24000 - | python examples/captions.py
+    ffmpeg -v error -re -i lecture.mp4 -f s16le -ac 1 -ar 24000 - | python examples/live_captions.py
 
 The sound is 16-bit mono at 24 kHz, with no header. An argument names another server.
 """
