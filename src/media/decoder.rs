@@ -7,7 +7,7 @@ use symphonia::core::errors::Error;
 use symphonia::core::packet::Packet;
 use symphonia::core::units::Duration;
 
-use super::container::{self, Foreign, Reader, Track};
+use super::container::{Foreign, Parts, Reader, Track};
 use super::downmix::Downmix;
 use super::ffmpeg::{self, FfmpegError, Pipe};
 use super::{MediaError, Resampler, Spool};
@@ -17,9 +17,9 @@ use super::{MediaError, Resampler, Spool};
 const DAMAGED_PACKETS: usize = 8;
 
 pub struct Decoder {
-    track: Track,
-    /// With the parts that have not been begun.
-    foreign: Option<Foreign>,
+    parts: Parts,
+    /// The part that is being read, with its description if that is through ffmpeg.
+    part: (Track, Option<String>),
     downmix: Downmix,
     rate: u32,
     /// With the rate that it takes, which may change where files were joined.
@@ -33,12 +33,9 @@ pub struct Decoder {
 impl Decoder {
     /// For samples at `rate`.
     pub fn open(file: &Spool, rate: u32) -> Result<Self, MediaError> {
-        let (track, foreign) = match container::choose(file).map_err(unreadable)? {
-            Reader::BuiltIn(track) => (track, None),
-            Reader::Ffmpeg(mut foreign) => (convert_next_part(&mut foreign, rate)?, Some(foreign)),
-        };
-        let (downmix, interleaved) = Default::default();
-        Ok(Self { track, foreign, downmix, rate, resampler: None, interleaved, given: 0, packets: 0, damaged: 0 })
+        let (mut parts, downmix, interleaved) = (Parts::new(file), Downmix::default(), Vec::new());
+        let part = next_part(&mut parts, rate)?.ok_or_else(|| refuse("the file holds no samples"))?;
+        Ok(Self { parts, part, downmix, rate, resampler: None, interleaved, given: 0, packets: 0, damaged: 0 })
     }
 
     /// Appends more samples to `out`. Gives whether any may follow.
@@ -57,19 +54,19 @@ impl Decoder {
 
     fn next_packet(&mut self) -> Result<Option<Packet>, MediaError> {
         loop {
-            let packet = next_packet(&mut self.track);
-            match (packet, &mut self.foreign) {
-                (Ok(None), Some(foreign)) if !foreign.parts.is_empty() => {
-                    self.track = convert_next_part(foreign, self.rate)?;
-                }
-                (Err(cause), Some(foreign)) => return Err(not_converted(cause, foreign)),
+            match (next_packet(&mut self.part.0), &self.part.1) {
+                (Ok(None), _) => match next_part(&mut self.parts, self.rate)? {
+                    Some(part) => self.part = part,
+                    None => return Ok(None),
+                },
+                (Err(cause), Some(description)) => return Err(not_converted(cause, description)),
                 (packet, _) => return packet.map_err(unreadable),
             }
         }
     }
 
     fn decode(&mut self, packet: &Packet, out: &mut Vec<f32>) -> Result<(), MediaError> {
-        let codec = &mut self.track.codec;
+        let codec = &mut self.part.0.codec;
         let mut outcome = codec.decode(packet).map(drop);
         // An MP3 decoder keeps to its first frame's rate and channels, and joined files may differ in those.
         if outcome.is_err() && codec.codec_params().codec == CODEC_ID_MP3 {
@@ -99,21 +96,24 @@ impl Decoder {
 
 /// Whether a file's packets say that it lasts longer. None is decoded. A header may promise more than there is.
 pub fn exceeds(file: &Spool, seconds: f64) -> Result<bool, MediaError> {
-    let mut length = 0.0;
-    match container::choose(file).map_err(unreadable)? {
-        Reader::BuiltIn(mut track) => {
-            while length <= seconds
-                && let Some(packet) = next_packet(&mut track).map_err(unreadable)?
-            {
-                length += packet.dur.get() as f64 * track.tick_seconds;
+    let (mut parts, mut length) = (Parts::new(file), 0.0);
+    while length <= seconds
+        && let Some(reader) = parts.next_reader().map_err(unreadable)?
+    {
+        match reader {
+            Reader::BuiltIn(mut track) => {
+                while length <= seconds
+                    && let Some(packet) = next_packet(&mut track).map_err(unreadable)?
+                {
+                    length += packet.dur.get() as f64 * track.tick_seconds;
+                }
             }
-        }
-        Reader::Ffmpeg(Foreign { parts, needs_seeking, .. }) => {
-            // It copies packets to nowhere, and says how far it has come. Any failure shows again when they are decoded.
-            let most = (seconds + 1.0).to_string();
-            let options = ["-vn", "-t", &most, "-c:a", "copy", "-f", "null", "-progress", "pipe:1"];
-            let time = |line: String| line.strip_prefix("out_time_us=")?.parse::<f64>().ok();
-            for progress in parts.into_iter().flat_map(|part| Pipe::of_file(part, needs_seeking, &options)) {
+            Reader::Ffmpeg(Foreign { file, needs_seeking, .. }) => {
+                // It copies packets to nowhere, and says how far it has come. Any failure shows again in decoding.
+                let most = (seconds + 1.0).to_string();
+                let options = ["-vn", "-t", &most, "-c:a", "copy", "-f", "null", "-progress", "pipe:1"];
+                let Ok(progress) = Pipe::of_file(file, needs_seeking, &options) else { break };
+                let time = |line: String| line.strip_prefix("out_time_us=")?.parse::<f64>().ok();
                 let lines = BufReader::new(progress).lines().map_while(Result::ok);
                 length += lines.filter_map(time).fold(0.0, f64::max) / 1e6;
             }
@@ -138,14 +138,20 @@ fn next_packet(track: &mut Track) -> Result<Option<Packet>, Error> {
     }
 }
 
-fn convert_next_part(foreign: &mut Foreign, rate: u32) -> Result<Track, MediaError> {
-    let rate = rate.to_string();
-    let options = [&["-vn", "-ar", &rate], &ffmpeg::AS_WAV[..]].concat();
-    let wav = Pipe::of_file(foreign.parts.remove(0), foreign.needs_seeking, &options);
-    wav.map_err(Error::IoError).and_then(Track::of_wav).map_err(|cause| not_converted(cause, foreign))
+fn next_part(parts: &mut Parts, rate: u32) -> Result<Option<(Track, Option<String>)>, MediaError> {
+    match parts.next_reader().map_err(unreadable)? {
+        None => Ok(None),
+        Some(Reader::BuiltIn(track)) => Ok(Some((track, None))),
+        Some(Reader::Ffmpeg(Foreign { file, needs_seeking, description })) => {
+            let rate = rate.to_string();
+            let wav = Pipe::of_file(file, needs_seeking, &[&["-vn", "-ar", &rate], &ffmpeg::AS_WAV[..]].concat());
+            let track = wav.map_err(Error::IoError).and_then(Track::of_wav);
+            Ok(Some((track.map_err(|cause| not_converted(cause, &description))?, Some(description))))
+        }
+    }
 }
 
-fn not_converted(cause: Error, Foreign { description, .. }: &Foreign) -> MediaError {
+fn not_converted(cause: Error, description: &str) -> MediaError {
     let Error::IoError(cause) = cause else { return unreadable(cause) };
     refuse(match FfmpegError::from(cause) {
         FfmpegError::Missing => format!("{description}; other formats need ffmpeg, which is not installed"),
@@ -154,7 +160,10 @@ fn not_converted(cause: Error, Foreign { description, .. }: &Foreign) -> MediaEr
 }
 
 fn unreadable(cause: Error) -> MediaError {
-    refuse(format!("the audio is damaged ({cause})"))
+    match cause {
+        Error::LimitError(limit) => refuse(limit),
+        _ => refuse(format!("the audio is damaged ({cause})")),
+    }
 }
 
 fn refuse(cause: impl Into<String>) -> MediaError {

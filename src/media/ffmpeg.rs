@@ -10,7 +10,12 @@ pub const AS_WAV: [&str; 8] =
     ["-af", "aformat=channel_layouts=mono|stereo", "-rematrix_maxval", "1", "-c:a", "pcm_f32le", "-f", "wav"];
 /// For a user's pictures and videos. Containers only, since a playlist could make it open other files.
 const FORMATS: &str = "ogg,matroska,mov,wav,w64,mp3,flac,caf,asf,amr,au,avi,flv,mpeg,mpegts,gif,apng,\
-    webp_pipe,bmp_pipe,tiff_pipe,jpeg_pipe,png_pipe,ppm_pipe,pgm_pipe,pbm_pipe,pam_pipe,j2k_pipe,exr_pipe,qoi_pipe";
+    webp_pipe,bmp_pipe,tiff_pipe,jpeg_pipe,png_pipe,ppm_pipe,pgm_pipe,pbm_pipe,pam_pipe,j2k_pipe,exr_pipe,qoi_pipe,\
+    pcx_pipe,psd_pipe,dds_pipe,dpx_pipe,sgi_pipe,sunrast_pipe,xbm_pipe,xpm_pipe,xwd_pipe,jpegxl_pipe";
+/// For audio. Not a playlist, which it would wait on for ever, nor a score that it would synthesise.
+const AUDIO_FORMATS: &str = "aa,aac,ac3,adx,aiff,amr,amrnb,amrwb,ape,asf,ast,au,avi,avr,caf,codec2,dsf,dss,dts,dtshd,dv,\
+    eac3,flac,flv,hca,iff,ilbc,ircam,loas,matroska,mlp,mmf,mov,mp3,mpc,mpc8,mpeg,mpegts,mxf,nistsphere,nsv,nut,ogg,oma,\
+    pvf,qcp,rm,shn,sox,spdif,swf,tak,truehd,tta,voc,vqf,w64,wav,wtv,wv,wve,xwma";
 /// Runs it with 256 MiB of data and two minutes of the CPU's time.
 const CONFINED: &str = r#"ulimit -d 262144; ulimit -t 120; exec ffmpeg "$@""#;
 /// What a shell exits with for a program that it cannot find.
@@ -59,21 +64,22 @@ impl Pipe {
     pub fn compress(pcm: impl Read + Send + 'static, rate: u32, options: &[&str]) -> io::Result<Self> {
         // By default it would read seconds of sound before it began.
         let input = ["-probesize", "32", "-f", "s16le", "-ac", "1", "-ar", &rate.to_string(), "-i", "pipe:0"];
-        Self::start(pcm, &input, options)
+        Self::start(pcm, &input, options, Stdio::piped())
     }
 
     /// To seek, it keeps a copy of what it has read in a temporary file.
     pub(super) fn of_file(file: impl Read + Send + 'static, seeks: bool, options: &[&str]) -> io::Result<Self> {
         let input: &[_] = if seeks { &["-read_ahead_limit", "-1", "-i", "cache:pipe:0"] } else { &["-i", "pipe:0"] };
-        Self::start(file, input, options)
+        // Nothing reads its log while it runs, and a file could make that long enough to fill a pipe.
+        Self::start(file, &[&["-format_whitelist", AUDIO_FORMATS], input].concat(), options, Stdio::null())
     }
 
-    fn start(mut bytes: impl Read + Send + 'static, input: &[&str], options: &[&str]) -> io::Result<Self> {
+    fn start(mut bytes: impl Read + Send + 'static, input: &[&str], options: &[&str], log: Stdio) -> io::Result<Self> {
         let mut command = Command::new("/bin/sh");
         // Each thread's stack would count as data.
         command.args(["-c", CONFINED, "sh", "-filter_threads", "1", "-threads", "1"]).env("OPENBLAS_NUM_THREADS", "1");
         command.args(["-v", "fatal", "-protocol_whitelist", "pipe,cache"]).args(input).args(options).arg("pipe:1");
-        let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log).spawn()?;
         let mut pipe = Self { child, has_written: false };
         let stdin = pipe.child.stdin.take();
         let feed = move || stdin.map(|mut stdin| io::copy(&mut bytes, &mut stdin));

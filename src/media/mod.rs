@@ -9,7 +9,8 @@ mod encoding;
 mod ffmpeg;
 mod file;
 mod framing;
-mod headers;
+mod id3;
+mod joins;
 mod mel;
 pub mod picture;
 mod resample;
@@ -17,6 +18,7 @@ mod spectrum;
 mod spool;
 mod upload;
 mod video;
+mod wav;
 
 use std::path::PathBuf;
 

@@ -139,7 +139,7 @@ impl Caller<'_> {
         for packet in question.chunks(PACKET) {
             for (event, now) in self.pass(line, packet).await? {
                 begun.follow(&event, now)?;
-                if begun.is_done || event["type"] == "input_audio_buffer.speech_started" {
+                if !begun.is_playing(now) {
                     begun = Answer::default();
                 }
                 // Stock clients flush their player at this event.
@@ -207,8 +207,10 @@ impl Answer {
 
     /// Keeps to the newest response, since a server that took a pause for the end starts again.
     fn follow(&mut self, event: &Value, now: Instant) -> Result<()> {
-        if event["type"] == "response.created" {
-            *self = Self { id: Some(event["response"]["id"].clone()), ..Self::default() };
+        match event["type"].as_str() {
+            Some("response.created") => *self = Self { id: Some(event["response"]["id"].clone()), ..Self::default() },
+            Some("input_audio_buffer.speech_started") => *self = Self::default(),
+            _ => {}
         }
         self.note(event, now)
     }

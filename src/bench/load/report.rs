@@ -190,11 +190,10 @@ impl fmt::Display for Report {
             }
         }
         let goals = format!("the goals (p90 first sound {goal_ms} ms, p90 stall {stall_ms} ms)");
-        match search {
-            true => write!(f, "At most {} callers met {goals}.", self.callers_held),
-            false => {
-                write!(f, "It {} {goals}.", if self.runs.iter().all(|run| run.meets_goals) { "met" } else { "missed" })
-            }
+        match (search, self.runs.iter().all(|run| run.meets_goals)) {
+            (true, true) => write!(f, "At least {} callers met {goals}.", self.callers_held),
+            (true, false) => write!(f, "At most {} callers met {goals}.", self.callers_held),
+            (false, has_met) => write!(f, "It {} {goals}.", if has_met { "met" } else { "missed" }),
         }
     }
 }

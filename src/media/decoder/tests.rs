@@ -1,6 +1,6 @@
 use std::process::Command;
 
-use crate::media::container::{Reader, choose};
+use crate::media::container::{Parts, Reader};
 use crate::media::file::decode_audio;
 use crate::media::{MediaError, Upload};
 
@@ -19,10 +19,14 @@ fn made(options: &str) -> Vec<u8> {
     if is_piped { output.stdout } else { std::fs::read(file.path()).unwrap() }
 }
 
+fn begins_built_in(file: &[u8]) -> bool {
+    matches!(Parts::new(&file.to_vec().into()).next_reader(), Ok(Some(Reader::BuiltIn(_))))
+}
+
 /// It holds the sound so many times over, each with its tone at a usable level.
 #[track_caller]
 fn assert_whole(name: &str, file: Vec<u8>, times: usize, is_built_in: bool) {
-    assert_eq!(matches!(choose(&file.clone().into()).unwrap(), Reader::BuiltIn(_)), is_built_in, "{name}");
+    assert_eq!(begins_built_in(&file), is_built_in, "{name}");
     let samples = decode_audio(file, RATE as u32).unwrap_or_else(|cause| panic!("{name}: {cause}"));
     let each = samples.len() as f64 / (times * RATE) as f64;
     assert!((2.97..3.2).contains(&each), "{name}: {each} s");
@@ -52,7 +56,6 @@ fn the_commonest_formats_are_built_in() {
         "-af pan=5.1|FL=c0|FR=c0|FC=c0 -c:a pcm_s24le -f wav",
         "-f flac -",
         "-f aiff",
-        "-f aiff -",
         "-f ipod",
         "-movflags frag_keyframe+empty_moov -f mp4 -",
         "-f adts -",
@@ -76,6 +79,10 @@ fn any_other_format_goes_to_ffmpeg() {
         "-c:a libmp3lame -f matroska",
         "-c:a libmp3lame -f avi",
         "-c:a aac -f mpegts",
+        "-ar 384000 -f wav",
+        "-ar 6000 -f wav",
+        "-c:a pcm_s64le -f wav",
+        "-f aiff -",
         "-f mp2",
         "-f ac3",
         "-f eac3",
@@ -98,12 +105,15 @@ fn joined_files_are_read_to_the_end_even_if_they_differ() {
         (made("-ac 2 -ar 22050 -write_id3v1 1 -metadata title=A -f mp3"), made("-ar 8000 -id3v2_version 0 -f mp3"));
     assert_whole("the same MP3", mp3.repeat(2), 2, true);
     assert_whole("other MP3s", [&mp3[..], &other, &bare, &mp3].concat(), 4, true);
-    assert_whole("AAC", made("-write_id3v2 1 -f adts").repeat(2), 2, true);
+    for format in ["-write_id3v2 1 -f adts", "-f wav", "-f flac"] {
+        let (mono, stereo) = (made(format), made(&format!("-ac 2 -ar 48000 {format}")));
+        assert_whole(format, [&mono[..], &mono, &stereo, &mono].concat(), 4, true);
+    }
     let (vorbis, opus) = (made("-f ogg"), made("-ac 2 -f opus"));
     assert_whole("Vorbis", [&vorbis[..], &made("-ar 16000 -ac 2 -f ogg")].concat(), 2, false);
     assert_whole("Vorbis and Opus", [&vorbis[..], &opus, &opus, &vorbis].concat(), 4, false);
     let changeable = decode_audio([vorbis, opus].concat().repeat(9), 16_000);
-    assert!(changeable.unwrap_err().to_string().contains("15 times"));
+    assert!(changeable.unwrap_err().to_string().contains("too many files"));
     assert!(matches!(Upload::open(&mp3.repeat(3).into(), 16_000, 7), Err(MediaError::TooLong(7))));
 }
 
@@ -145,12 +155,14 @@ fn an_inverted_channel_adds_to_the_sound_and_two_talkers_are_both_kept() {
 }
 
 #[test]
-fn a_playlist_opens_no_other_file() {
+fn a_playlist_opens_no_other_file_and_is_not_waited_on() {
     let folder = tempfile::tempdir().unwrap();
     let secret = folder.path().join("secret.mp3");
     std::fs::write(&secret, made("-f mp3")).unwrap();
     let hls = "#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:3,\nURL\n#EXT-X-ENDLIST\n";
-    for list in [hls, "ffconcat version 1.0\nfile URL\n"] {
+    for list in
+        [hls, "#EXTM3U\n#EXT-X-TARGETDURATION:100000\n#EXTINF:100000,\nURL\n", "ffconcat version 1.0\nfile URL\n"]
+    {
         for scheme in ["", "file:", "cache:", "cache:file:"] {
             let list = list.replace("URL", &format!("{scheme}{}", secret.display()));
             assert!(decode_audio(list.into(), 16_000).is_err(), "{scheme}");
@@ -170,7 +182,7 @@ fn a_little_damage_is_passed_over_and_no_damage_is_a_panic() {
             let mut file = file[..random.usize(1..=file.len())].to_vec();
             let at = random.usize(..file.len().min(128));
             file[at] = random.u8(..);
-            if let Ok(Reader::BuiltIn(_)) = choose(&file.clone().into()) {
+            if begins_built_in(&file) {
                 assert!(decode_audio(file, 16_000).unwrap_or_default().iter().all(|sample| sample.is_finite()));
             }
         }

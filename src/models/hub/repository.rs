@@ -115,8 +115,14 @@ impl Repository {
         };
         match &answer {
             Some(Ok(blob)) => {
-                cache.set_present(commit, file);
-                self.download(remote, blob, file)?;
+                match self.download(remote, blob, file) {
+                    // It has started without the file before, as from a read-only cache.
+                    Err(error) if absence.is_some() && !is_needed => {
+                        tracing::warn!("{error}; going on without {}", blob.label);
+                        return Ok(false);
+                    }
+                    done => done.map(|()| cache.set_present(commit, file))?,
+                }
             }
             Some(Err(absence)) => cache.set_absent(commit, file, *absence),
             None => {}
