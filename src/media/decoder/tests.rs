@@ -82,7 +82,7 @@ fn any_other_format_goes_to_ffmpeg() {
         "-ar 384000 -f wav",
         "-ar 6000 -f wav",
         "-c:a pcm_s64le -f wav",
-        "-f aiff -",
+        "-c:a adpcm_ima_qt -f aiff",
         "-f mp2",
         "-f ac3",
         "-f eac3",
@@ -96,6 +96,13 @@ fn any_other_format_goes_to_ffmpeg() {
     ] {
         assert_whole(options, made(options), 1, false);
     }
+}
+
+#[test]
+fn an_aiff_whose_lengths_are_zero_is_refused_by_name() {
+    // ffmpeg writes this to a pipe, and cannot read it back.
+    let refusal = decode_audio(made("-f aiff -"), 16_000).unwrap_err().to_string();
+    assert!(refusal.contains("Audio Interchange File Format"), "{refusal}");
 }
 
 #[test]
