@@ -82,6 +82,19 @@ def load(*flags: object) -> None:
         alone()
 
 
+def turns(*flags: object) -> None:
+    with serving(antiphon) as (port, _):
+        command = [ANTIPHON, "bench", "turns", "--url", url(port), "--seed", 3, "--callers", 3, *flags]
+        subprocess.run(list(map(str, command)), check=True)
+
+
+def scripted() -> None:
+    """The scenarios that were not used in tuning the planner."""
+    files = [ROOT / f"scenarios/{name}.json" for name in ("campsite", "event-tickets", "veterinary-practice")]
+    with serving(antiphon) as (port, _):
+        subprocess.run([ANTIPHON, "eval", "calls", *files, "--typed", "--concurrency", "4", "--url", url(port)])
+
+
 def idle(listeners: int = 200) -> None:
     with serving(antiphon) as (port, pid):
         before = resident_mb(pid)[0]

@@ -35,6 +35,10 @@ if __name__ == "__main__":
             calls.load("--callers", callers)
         case ["idle"]:
             calls.idle()
+        case ["turns", *flags]:
+            calls.turns(*flags)
+        case ["calls"]:
+            calls.scripted()
         case ["long"]:
             calls.long()
         case ["hearing", folder]:
