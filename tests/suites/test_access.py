@@ -259,7 +259,7 @@ def test_nothing_that_a_client_names_is_opened(server, call):
                 f"ffconcat version 1.0\nfile '{place}'\n",
             ]
             for playlist in lists:
-                with pytest.raises(openai.BadRequestError, match="not a WAV"):
+                with pytest.raises(openai.BadRequestError, match="ffmpeg could not read any sound from it"):
                     client.audio.transcriptions.create(model="m", file=(place, playlist.encode()))
         duplex = Caller(server, dialect="duplex", query="duplex=1&autostart=0", session={"ref_audio": places[0]})
         assert duplex.events[0]["session"]["ref_audio_used"] is False
