@@ -61,7 +61,9 @@ def assert_heard(server, name, file, times=1):
 
 
 def test_common_files_are_heard_whole_with_no_ffmpeg(start_server, built_in):
-    server = start_server("[sight]\nenabled = false", env=os.environ | {"PATH": ""})
+    # Whisper writes a repeated sentence only once.
+    tables = "[hearing]\nmodel = 'nvidia/parakeet-tdt-0.6b-v3'\n[sight]\nenabled = false"
+    server = start_server(tables, env=os.environ | {"PATH": ""})
     for name, (file, times) in built_in.items():
         assert_heard(server, name, file, times)
 
