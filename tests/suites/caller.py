@@ -27,6 +27,11 @@ def speech(name, rate=RATE):
     return soxr.resample(*soundfile.read(SPEECH / f"{name}.flac", dtype="float32"), rate)
 
 
+def say(text, file):
+    """The same recording every time. With the voice's usual randomness, some takes are misheard."""
+    subprocess.run([BINARY, "say", text, "-o", file, "--config", ROOT / "configs/tiny.toml"], check=True)
+
+
 def silence(seconds, rate=RATE):
     return np.zeros(int(seconds * rate), np.float32)
 

@@ -15,7 +15,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import soundfile
-from caller import BINARY, of_type
+from caller import BINARY, of_type, say
 from mocks import COMMITTED, LISTEN, completion, duplex_server, http_server, response
 from pictures import CAT
 from PIL import Image
@@ -107,7 +107,7 @@ def dumplings(tmp_path_factory):
         ("question", "Let me know if someone says dumplings."),
         ("sound", "We had dumplings for lunch."),
     ]:
-        antiphon("say", text, "-o", folder / f"{name}.wav")
+        say(text, folder / f"{name}.wav")
     film(folder / "clip.mp4", 9, "-itsoffset", 5, "-i", folder / "sound.wav")
     media = {
         key: {"bytes": (folder / name).read_bytes(), "path": name}

@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from caller import BINARY, SPEECH, audio_of, of_type, silence, speech, text_of, transcribe, turn, unpcm, words
+from caller import BINARY, SPEECH, audio_of, of_type, say, silence, speech, text_of, transcribe, turn, unpcm, words
 from pictures import CAT
 from watching import metrics, wait_until_idle
 from websockets.exceptions import ConnectionClosed
@@ -115,7 +115,7 @@ def test_packed_weights_are_kept_and_mended_and_give_the_same_reply(start_server
 def test_bench_load_measures_barge_ins_beside_listeners_and_writes_a_page_that_stands_alone(server, tmp_path):
     flags = ["--callers", 2, "--listeners", 3, "--ramp", 1, "--seconds", 11, "--barge-ins", 100, "--goal-ms", 1]
     question = tmp_path / "story.wav"
-    subprocess.run([BINARY, "say", "Explain how bees make honey.", "-o", question], check=True)
+    say("Explain how bees make honey.", question)
     result, report, page = load(server, tmp_path / "report.html", question, *flags)
     [run] = report["runs"]
     assert run["failed_turns"] == run["lost_listeners"] == 0 and {turn["caller"] for turn in run["turns"]} == {0, 1}

@@ -153,7 +153,8 @@ def test_video_assistant(follow, tmp_path):
 
 
 def test_telephone_agent(follow, default_server, call, tmp_path):
-    server, _ = follow({"voice.example.com": PUBLIC, "YOUR_AUTH_TOKEN": TOKEN})
+    repeatable = {"[hearing]": "[talker]\nnoise = 0\n[hearing]"}
+    server, _ = follow({"voice.example.com": PUBLIC, "YOUR_AUTH_TOKEN": TOKEN} | repeatable)
     [path] = re.findall(r"`https://voice.example.com(/\S+)`", (ROOT / "docs/guides/telephone-agent.md").read_text())
     form = {"CallSid": "CA" + "1" * 32}
     twiml = httpx.post(server.http + path, data=form, headers=signed(f"https://{PUBLIC}{path}", form), trust_env=False)

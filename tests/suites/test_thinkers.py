@@ -18,7 +18,8 @@ WRITTEN = {"output_modalities": ["text"], "tools": [TIMER, WEATHER]}
 @pytest.fixture(scope="module")
 def thinker(tmp_path_factory):
     """The default one, whose template has no place for tools."""
-    (config := tmp_path_factory.mktemp("thinker") / "config.toml").write_text("server.max_talking = 64")
+    config = tmp_path_factory.mktemp("thinker") / "config.toml"
+    config.write_text("server.max_talking = 64\ntalker.noise = 0")
     with serving(config) as running:
         yield running
 

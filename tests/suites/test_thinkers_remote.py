@@ -139,7 +139,8 @@ def scripted(tmp_path_factory):
     with running(ThreadingHTTPServer(("127.0.0.1", 0), Handler)) as port, open(folder / "log", "w") as log:
         profile = (ROOT / "configs/remote.toml").read_text().replace("8001", str(port))
         profile = profile.replace("timeout_s = 10", "timeout_s = 4").replace("enabled = false", "enabled = true")
-        (folder / "config.toml").write_text(profile + "speculate = false\n[server]\nmax_talking = 64\n")
+        profile += "speculate = false\n[server]\nmax_talking = 64\n[talker]\nnoise = 0\n"
+        (folder / "config.toml").write_text(profile)
         with serving(folder / "config.toml", env=ENVIRONMENT, stderr=log) as server:
             yield server, endpoint
     log = (folder / "log").read_text()

@@ -1,6 +1,5 @@
 """Interruption, hearing and speaking, through real models."""
 
-import subprocess
 import time
 
 import numpy as np
@@ -8,14 +7,13 @@ import pytest
 import soundfile
 import soxr
 from caller import (
-    BINARY,
     RATE,
-    ROOT,
     STORY,
     audio_of,
     ffmpeg,
     of_type,
     pcm,
+    say,
     silence,
     speech,
     text_of,
@@ -204,8 +202,6 @@ def test_written_forms_are_spoken_as_words(start_server, tmp_path):
     # Whisper writes figures again, where Parakeet would write the words.
     server = start_server("")
     text = "The **total** is $3.50 🎉, and it is `98.6` degrees.\n\n| left | right |\n|---|---|\n"
-    subprocess.run(
-        [BINARY, "say", text, "-o", tmp_path / "said.wav", "--config", ROOT / "configs/tiny.toml"], check=True
-    )
+    say(text, tmp_path / "said.wav")
     heard = transcribe(server, pcm(soxr.resample(*soundfile.read(tmp_path / "said.wav"), RATE)))
     assert words(heard) == words("The total is $3.50, and it is 98.6 degrees.")
