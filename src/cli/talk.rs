@@ -14,7 +14,7 @@ const SAMPLED_FRAMES: usize = 4;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A recording of the question: WAV, FLAC, MP3 or Ogg, at any rate
+    /// A recording of the question: WAV, AIFF, FLAC, MP3 or AAC, or another format if ffmpeg is installed
     #[arg(required_unless_present = "text")]
     file: Option<PathBuf>,
     /// Ask in writing instead

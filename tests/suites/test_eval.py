@@ -293,6 +293,14 @@ def test_bad_rows_clips_and_servers_are_named_and_cost_no_finished_result(desk):
     assert "not installed" in desk.generate(NOWHERE, "--overwrite", "--ids", 1, fails=True, PATH="")
 
 
+def test_a_set_with_no_readable_row_is_not_blamed_on_the_filters(desk):
+    desk.rows('[{"id": 1}]')
+    output = desk.generate(NOWHERE, fails=True)
+    assert "row 1: the row is not an object" in output and "none of the selected rows" in output
+    desk.rows({"id": 1})
+    assert "family and ids are applied" in desk.generate(NOWHERE, "--ids", 2, fails=True)
+
+
 def test_reminder_times_are_read_as_written_or_refused_by_row_and_cell(desk):
     cells = [{"reminder1": "1.5s", "reminder2": "0:20"}, {"reminder1": 2, "reminder2": "1,5"}, {"reminder3": 2}]
     desk.rows(*({"id": number} | row for number, row in enumerate(cells, start=1)))

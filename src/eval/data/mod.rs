@@ -89,6 +89,7 @@ impl DataSet {
         }
         let has_split = wanted_split.is_none_or(|wanted| splits.iter().any(|split| split.eq_ignore_ascii_case(wanted)));
         ensure!(has_split, "the data set has no split {:?}; it has {splits:?}", selection.split);
+        ensure!(!chosen.is_empty() || bad_rows.is_empty(), "none of the selected rows of {name} could be read");
         ensure!(!chosen.is_empty(), "no sample of {name} is left once the split, family and ids are applied");
         for id in selection.ids.iter().filter(|id| chosen.iter().all(|(sample, _)| sample.id != **id)) {
             tracing::warn!("no selected sample has the id {id:?}");
