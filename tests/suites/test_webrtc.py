@@ -4,6 +4,7 @@ import base64
 import contextlib
 import functools
 import http.server
+import io
 import itertools
 import json
 import random
@@ -18,7 +19,22 @@ import httpx
 import openai
 import pytest
 import soundfile
-from caller import PATIENCE, RATE, ROOT, STORY, of_type, pcm, silence, speech, text_of, transcribe, turn, words
+from caller import (
+    PATIENCE,
+    RATE,
+    ROOT,
+    STORY,
+    audio_of,
+    of_type,
+    pcm,
+    silence,
+    speech,
+    text_of,
+    transcribe,
+    turn,
+    unpcm,
+    words,
+)
 from conftest import serving
 from playwright.sync_api import sync_playwright
 from test_access import KEY, OTHER_KEY, bearer, refusal, sdk
@@ -116,6 +132,13 @@ def wait_for_silence(caller):
         time.sleep(0.05)
 
 
+def word_starts(server, audio):
+    soundfile.write(file := io.BytesIO(), unpcm(audio), RATE, format="wav")
+    timed = {"response_format": "verbose_json", "timestamp_granularities": ["word"]}
+    heard = sdk(server, "any").audio.transcriptions.create(model="m", file=("reply.wav", file.getvalue()), **timed)
+    return [word.start for word in heard.words]
+
+
 def ending(sideband):
     """A sideband's last events, and the reason that it was closed with."""
     events = []
@@ -152,7 +175,12 @@ def test_a_spoken_turn_is_answered_on_the_track_and_not_in_events(server, ring):
     assert metrics(server)["refusals_total peer_timeout"] == timeouts
 
 
-def test_a_barge_in_stops_the_sound_and_history_keeps_what_was_heard(server, ring):
+def test_a_barge_in_stops_the_sound_and_history_keeps_what_was_heard(server, ring, call):
+    # A recogniser may invent the end of a sentence that is cut off, so the words are timed in the whole story.
+    listener = call(session=LONG_REPLY)
+    with listener.socket:
+        uncut = listener.ask(STORY)
+    starts = word_starts(server, audio_of(uncut))
     caller = ring().dial(server)
     caller.update(**LONG_REPLY, audio={"input": {"turn_detection": {"type": "server_vad", "create_response": False}}})
     story = caller.ask(STORY)
@@ -166,8 +194,12 @@ def test_a_barge_in_stops_the_sound_and_history_keeps_what_was_heard(server, rin
     item_id, sound = response["output"][0]["id"], caller.heard()
     kept, told, heard = words(caller.remembered(item_id)), words(text_of(story)), words(transcribe(server, sound))
     assert cut["item_id"] == item_id and 3 < len(kept) < len(told) and kept == told[: len(kept)]
+    assert told == words(text_of(uncut)) and heard[:3] == kept[:3]
+    # Opus takes a few of the faintest frames below the threshold.
+    played = loud_seconds(audio_of(uncut)[: 48 * cut["audio_end_ms"]])
+    assert loud_seconds(sound) == pytest.approx(played, rel=0.06, abs=0.2)
     # The last word may be cut in two, and the recogniser may join or split another.
-    assert abs(len(kept) - len(heard)) <= 2 and heard[:3] == kept[:3]
+    assert abs(len(kept) - sum(start < cut["audio_end_ms"] / 1000 for start in starts)) <= 2
 
     # Nothing of the story is left to play before the next reply.
     question = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": FRANCE}]}
