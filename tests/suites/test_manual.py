@@ -19,7 +19,7 @@ import httpx
 import pytest
 import soundfile
 import standin
-from caller import BINARY, PATIENCE, RATE, ROOT, text_of, transcribe, words
+from caller import BINARY, PATIENCE, RATE, ROOT, say, text_of, transcribe, words
 from conftest import Server
 from markdown_it import MarkdownIt
 from pictures import CAT, COFFEE
@@ -119,21 +119,14 @@ def heard_in(server, file):
     return words(transcribe(server, sound.tobytes()))
 
 
-@pytest.fixture
-def say(tmp_path):
-    """A command that makes the same recording every time. The voice's own randomness can change the words heard."""
-    (tmp_path / "repeatable.toml").write_text("talker.noise = 0")
-    return "antiphon say --config repeatable.toml"
-
-
-def test_first_conversation(follow, say, tmp_path):
-    server, _ = follow({"antiphon say": say})
+def test_first_conversation(follow, tmp_path):
+    server, _ = follow({"antiphon say": f'antiphon say --config "{ROOT}/configs/tiny.toml"'})
     assert "paris" in heard_in(server, tmp_path / "reply.wav")
     assert "Start talking" in httpx.get(server.http, trust_env=False).text
 
 
-def test_captions(follow, say, tmp_path):
-    run(f'{say} "{LECTURE}" -o lecture.wav', tmp_path)
+def test_captions(follow, tmp_path):
+    say(LECTURE, tmp_path / "lecture.wav")
     run("ffmpeg -f lavfi -i color=size=64x64 -i lecture.wav -shortest lecture.mp4", tmp_path)
     _, (_, captions) = follow()
     assert words(captions) == words(LECTURE)

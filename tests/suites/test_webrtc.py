@@ -4,7 +4,6 @@ import base64
 import contextlib
 import functools
 import http.server
-import io
 import itertools
 import json
 import random
@@ -39,6 +38,7 @@ from conftest import serving
 from playwright.sync_api import sync_playwright
 from test_access import KEY, OTHER_KEY, bearer, refusal, sdk
 from test_console import eventually
+from test_hearing import upload
 from watching import metrics, wait_until_idle
 from webrtc_caller import CALLS, WebrtcCaller, call_id_of, loud_seconds, post
 from websockets.exceptions import ConnectionClosedOK
@@ -132,13 +132,6 @@ def wait_for_silence(caller):
         time.sleep(0.05)
 
 
-def word_starts(server, audio):
-    soundfile.write(file := io.BytesIO(), unpcm(audio), RATE, format="wav")
-    timed = {"response_format": "verbose_json", "timestamp_granularities": ["word"]}
-    heard = sdk(server, "any").audio.transcriptions.create(model="m", file=("reply.wav", file.getvalue()), **timed)
-    return [word.start for word in heard.words]
-
-
 def ending(sideband):
     """A sideband's last events, and the reason that it was closed with."""
     events = []
@@ -180,7 +173,7 @@ def test_a_barge_in_stops_the_sound_and_history_keeps_what_was_heard(server, rin
     listener = call(session=LONG_REPLY)
     with listener.socket:
         uncut = listener.ask(STORY)
-    starts = word_starts(server, audio_of(uncut))
+    timed = upload(server, unpcm(audio_of(uncut)), timestamp_granularities=["word"]).words
     caller = ring().dial(server)
     caller.update(**LONG_REPLY, audio={"input": {"turn_detection": {"type": "server_vad", "create_response": False}}})
     story = caller.ask(STORY)
@@ -199,7 +192,7 @@ def test_a_barge_in_stops_the_sound_and_history_keeps_what_was_heard(server, rin
     played = loud_seconds(audio_of(uncut)[: 48 * cut["audio_end_ms"]])
     assert loud_seconds(sound) == pytest.approx(played, rel=0.06, abs=0.2)
     # The last word may be cut in two, and the recogniser may join or split another.
-    assert abs(len(kept) - sum(start < cut["audio_end_ms"] / 1000 for start in starts)) <= 2
+    assert abs(len(kept) - sum(word.start < cut["audio_end_ms"] / 1000 for word in timed)) <= 2
 
     # Nothing of the story is left to play before the next reply.
     question = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": FRANCE}]}
